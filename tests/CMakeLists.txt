@@ -20,7 +20,7 @@ function(dtrain_end_to_end_tests folder)
     string(REGEX REPLACE ".*/test_(.*)\\.py" "e2e/${folder}/\\1" name ${file})
     add_test(NAME ${name} COMMAND Python::Interpreter -m pytest -q ${file})
     set_tests_properties(${name} PROPERTIES LABELS "e2e;${folder}" TIMEOUT 900
-                                            ENVIRONMENT DTRAIN_BUILD_DIR=${PROJECT_BINARY_DIR})
+      ENVIRONMENT DTRAIN_BUILD_DIR=${PROJECT_BINARY_DIR})
   endforeach()
 endfunction()
 
@@ -31,7 +31,7 @@ foreach(folder common launcher/os launcher/store launcher/report launcher/rendez
                launcher/cluster fuzz)
   add_subdirectory(${folder})
 endforeach()
-foreach(folder launcher store diagnosis elastic cluster manual)
+foreach(folder launcher store diagnosis elastic cluster formats manual)
   dtrain_end_to_end_tests(${folder})
 endforeach()
 

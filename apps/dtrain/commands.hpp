@@ -2,10 +2,13 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include <CLI/CLI.hpp>
 
 namespace dtrain::cli {
+
+std::vector<std::string> command_names();
 
 /// Returns the exit code. It reads its own words, since torchrun's rules for them are not CLI11's.
 int launch(std::span<const std::string> words);

@@ -8,6 +8,7 @@
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/unique_fd.hpp"
+#include "dtrain/launcher/os/terminal.hpp"
 #include "dtrain/launcher/report/html.hpp"
 #include "dtrain/launcher/report/saved_log.hpp"
 #include "dtrain/launcher/report/text.hpp"
@@ -37,13 +38,13 @@ report::Report load(const std::string& subject) {
 
 void inspect(const InspectFlags& flags) {
   const report::Report report = load(flags.subject);
-  if (!flags.html.empty()) write_file_atomically(flags.html, html_page(report), Survives::kProcessDeath);
+  if (!flags.html.empty()) write_file_atomically(flags.html, html_page(report));
   if (flags.json) {
     fmt::print("{}", write_report(report));
   } else if (flags.rank) {
     fmt::print("{}", rank_details(report, *flags.rank, flags.attempt));
   } else if (flags.html.empty()) {
-    fmt::print("{}", details(report, ::isatty(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr));
+    fmt::print("{}", details(report, os::shows_colour(STDOUT_FILENO)));
   }
 }
 

@@ -42,14 +42,17 @@ std::string help() {
 int launch(std::span<const std::string> words) {
   options::CommandLine line(words, os::current_environment());
   if (line.has("help") || line.has("print-completion")) {
-    fmt::print("{}", line.has("help") ? help() : options::completion_script(line.text("print-completion")));
+    fmt::print("{}", line.has("help")
+                         ? help()
+                         : options::completion_script(line.text("print-completion"), command_names()));
     return 0;
   }
   const bool attached = line.has("attached");
   if (attached) line = options::CommandLine(options::attachment::obey_brief(), {});
   const os::Environment environment = os::current_environment();
-  if (const auto hosts = cluster::read_hosts(line); !hosts.empty())
+  if (const auto hosts = cluster::read_hosts(line); !hosts.empty()) {
     return cluster::launch_over_ssh(line, hosts, environment);
+  }
   cluster::apply_slurm(line, environment);
   cluster::apply_kubernetes(line, environment);
   return agent::launch(options::read_settings(line, environment), attached);

@@ -4,7 +4,7 @@
 #include "dtrain/common/error.hpp"
 #include "dtrain/launcher/options/engine.hpp"
 #include "dtrain/launcher/os/log.hpp"
-#include "dtrain/launcher/os/terminal.hpp"
+#include "dtrain/launcher/os/pipe.hpp"
 
 namespace dtrain::cli {
 namespace {
@@ -17,17 +17,22 @@ std::string version() {
                      libtorch ? "engine for LibTorch " + *libtorch : "without the engine");
 }
 
+void add_commands(CLI::App& app) {
+  app.add_subcommand("launch",
+                     "Run a script or a job file on one worker for each GPU; takes torchrun's flags");
+  for (const auto add :
+       {add_inspect, add_status, add_runs, add_logs, add_stop, add_check, add_store, add_doctor}) {
+    add(app);
+  }
+}
+
 int run_subcommand(int argc, char** argv) {
   CLI::App app(
       "Starts a distributed training job, keeps it running through failures, and says what went wrong.",
       "dtrain");
   app.require_subcommand(1);
   app.set_version_flag("--version", version);
-  app.add_subcommand("launch",
-                     "Run a script or a job file on one worker for each GPU; takes torchrun's flags");
-  for (const auto add :
-       {add_inspect, add_status, add_runs, add_logs, add_stop, add_check, add_store, add_doctor})
-    add(app);
+  add_commands(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -35,22 +40,33 @@ int run_subcommand(int argc, char** argv) {
   } catch (const CLI::RuntimeError& failure) {
     return failure.get_exit_code();
   } catch (const CLI::ParseError& error) {
-    if (argc > 1 && app.get_subcommands().empty())
+    if (argc > 1 && app.get_subcommands().empty()) {
       throw UsageError("'{}' is not a command. See `dtrain --help`.", argv[1]);
+    }
     throw UsageError("{}. See `dtrain --help`.", error.what());
   }
   return 0;
 }
 
 }  // namespace
+
+std::vector<std::string> command_names() {
+  CLI::App app;
+  add_commands(app);
+  std::vector<std::string> names;
+  for (const CLI::App* command : app.get_subcommands(nullptr)) names.push_back(command->get_name());
+  return names;
+}
+
 }  // namespace dtrain::cli
 
 int main(int argc, char** argv) {
   using namespace dtrain;
   os::fill_standard_streams();
   try {
-    if (argc > 1 && std::string_view(argv[1]) == "launch")
+    if (argc > 1 && std::string_view(argv[1]) == "launch") {
       return cli::launch(std::vector<std::string>(argv + 2, argv + argc));
+    }
     return cli::run_subcommand(argc, argv);
   } catch (const std::exception& error) {
     log::write(log::Level::kError, error.what());

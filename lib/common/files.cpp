@@ -6,10 +6,9 @@
 
 #include <algorithm>
 #include <array>
-#include <tuple>
 
 #include "dtrain/common/error.hpp"
-#include "dtrain/common/unique_fd.hpp"
+#include "dtrain/common/random_hex.hpp"
 
 namespace dtrain {
 
@@ -22,12 +21,24 @@ std::optional<std::string> read_all(int fd, size_t limit) {
   std::string contents;
   std::array<char, 16384> block;
   while (contents.size() < limit) {
-    const ssize_t count = ::read(fd, block.data(), std::min(block.size(), limit - contents.size()));
-    if (count == 0) break;
-    if (count > 0) contents.append(block.data(), count);
-    if (count < 0 && errno != EINTR) return std::nullopt;
+    const auto bytes =
+        read_block(fd, std::span(block).first(std::min(block.size(), limit - contents.size())));
+    if (!bytes) return std::nullopt;
+    contents += *bytes;
+    if (bytes->size() < block.size()) break;
   }
   return contents;
+}
+
+std::optional<std::string_view> read_block(int fd, std::span<char> block) {
+  size_t filled = 0;
+  while (filled < block.size()) {
+    const ssize_t count = ::read(fd, &block[filled], block.size() - filled);
+    if (count == 0) break;
+    if (count > 0) filled += count;
+    if (count < 0 && errno != EINTR) return std::nullopt;
+  }
+  return std::string_view(block.data(), filled);
 }
 
 bool write_all(int fd, std::string_view bytes) {
@@ -45,24 +56,34 @@ bool write_all(int fd, std::string_view bytes) {
   return true;
 }
 
-void write_file_atomically(const std::filesystem::path& path, std::string_view contents, Survives survives,
-                           mode_t mode) {
+UniqueFd replace_file(const std::filesystem::path& target, const std::filesystem::path& draft,
+                      std::span<const std::string_view> parts, Survives survives, mode_t mode) {
   const bool sync = survives == Survives::kPowerCut;
-  // Random, because process ids repeat between hosts that share a folder.
-  uint32_t tag = 0;
-  std::ignore = ::getentropy(&tag, sizeof tag);
-  const std::string draft = fmt::format("{}.{:08x}.tmp", path.native(), tag);
   UniqueFd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
-  if (!file || !write_all(file.get(), contents) || (sync && ::fsync(file.get()) != 0) ||
-      ::close(file.release()) != 0 || ::rename(draft.c_str(), path.c_str()) != 0) {
-    const std::string reason = error_text();
+  if (!file) return {};
+  const auto put = [&](std::string_view part) { return write_all(file.get(), part); };
+  // NFS reports a full disk only when a descriptor is closed.
+  const auto flush = [&] {
+    return sync ? ::fsync(file.get()) : ::close(::fcntl(file.get(), F_DUPFD_CLOEXEC, 0));
+  };
+  if (!std::ranges::all_of(parts, put) || flush() != 0 || ::rename(draft.c_str(), target.c_str()) != 0) {
+    const int error = errno;
+    file.reset();
     ::unlink(draft.c_str());
-    throw Error("cannot write {}: {}", path.native(), reason);
-  }
-  if (sync) {
-    const auto parent = std::filesystem::absolute(path).parent_path();
+    errno = error;
+  } else if (sync) {
+    const auto parent = std::filesystem::absolute(target).parent_path();
     const UniqueFd folder(::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     ::fsync(folder.get());  // Some network file systems refuse; the rename has happened either way.
+  }
+  return file;
+}
+
+void write_file_atomically(const std::filesystem::path& path, std::string_view contents, mode_t mode) {
+  // Random, because process ids repeat between hosts that share a folder.
+  const std::string draft = fmt::format("{}.{}.tmp", path.native(), random_hex(8));
+  if (!replace_file(path, draft, {&contents, 1}, Survives::kProcessDeath, mode)) {
+    throw Error("cannot write {}: {}", path.native(), error_text());
   }
 }
 

@@ -6,8 +6,12 @@ foreach(shell bash zsh)
                   COMMAND_ERROR_IS_FATAL ANY)
 endforeach()
 
+execute_process(COMMAND ${DTRAIN} --help OUTPUT_VARIABLE overview COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "\n  [a-z]+ " commands "${overview}")
+list(TRANSFORM commands STRIP)
+
 set(COMMANDS "")
-foreach(command launch inspect status runs logs stop check store doctor)
+foreach(command IN LISTS commands)
   execute_process(COMMAND ${DTRAIN} ${command} --help OUTPUT_VARIABLE help COMMAND_ERROR_IS_FATAL ANY)
   string(REPLACE "\\" "\\e" help "${help}")
   string(REPLACE "-" "\\-" help "${help}")

@@ -9,8 +9,8 @@ namespace dtrain {
 
 TEST_CASE("an atomic write replaces the file and leaves no draft") {
   const testing::ScratchFolder folder;
-  write_file_atomically(folder / "file", "old", Survives::kProcessDeath);
-  write_file_atomically(folder / "file", "newer", Survives::kPowerCut);
+  write_file_atomically(folder / "file", "old");
+  write_file_atomically(folder / "file", "newer");
   CHECK(read_file(folder / "file") == "newer");
   CHECK(read_file(folder / "file", 3) == "new");
   CHECK(std::distance(std::filesystem::directory_iterator(folder.path()), {}) == 1);
@@ -18,7 +18,7 @@ TEST_CASE("an atomic write replaces the file and leaves no draft") {
 
 TEST_CASE("a failed write names the file and the reason") {
   const testing::ScratchFolder folder;
-  CHECK_THROWS_WITH(write_file_atomically(folder / "absent/file", "", Survives::kProcessDeath),
+  CHECK_THROWS_WITH(write_file_atomically(folder / "absent/file", ""),
                     Catch::Matchers::EndsWith("absent/file: No such file or directory"));
   CHECK_FALSE(read_file(folder / "absent"));
 }

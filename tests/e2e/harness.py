@@ -11,14 +11,25 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("DTRAIN_BUILD_DIR", ROOT / "build"))
 DTRAIN = BUILD / "bin" / "dtrain"
+ENGINE = BUILD / "libexec/dtrain/dtrain-worker"
+SANITIZED = b"san_init" in DTRAIN.read_bytes()
 TORCHRUN = Path(sys.executable).parent / "torchrun"
 SEARCH_PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sbin"
 
 # Only a test that is already failing waits this long.
 DEADLINE_SECONDS = int(os.environ.get("DTRAIN_TEST_DEADLINE", 180))
+
+needs_engine = pytest.mark.skipif(not ENGINE.exists(), reason="built without the engine")
+
+
+def require_engine():
+    if not ENGINE.exists():
+        pytest.skip(needs_engine.kwargs["reason"])
 
 
 def eventually(condition, what="the condition"):

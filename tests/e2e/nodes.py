@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 
 import pytest
-from harness import BUILD, DTRAIN, ROOT, SEARCH_PATH, Sandbox, eventually, free_port
+from harness import DTRAIN, ROOT, SEARCH_PATH, Sandbox, eventually, free_port, require_engine
 
 # It runs until SIGUSR1, and then exits 0. On SIGUSR2 it fails with 3.
 IDLER = """\
@@ -180,8 +180,7 @@ class EngineJob:
     """The demo's job, made to go on for as long as it is let, and to log every step."""
 
     def __init__(self, box):
-        if not (BUILD / "libexec/dtrain/dtrain-worker").exists():
-            pytest.skip("built without the engine")
+        require_engine()
         self._output = box.folder / "trained"
         keys = (
             "train.epochs=10000",

@@ -63,6 +63,20 @@ TEST_CASE("any damage breaks the seal, and never the parser") {
   CHECK(std::cmp_greater(refused, whole.size()));
 }
 
+TEST_CASE("an infinity is saved in a buffer, and never in a trained parameter") {
+  const testing::ScratchFolder scratch;
+  const OutputFolder folder(scratch.path(), kJob, "", 0);
+  Checkpoints checkpoints(folder, /*keep=*/1);
+  TensorFile state{{{"model/w", at::full({2}, -INFINITY)}}};
+  checkpoints.save(state, 1);
+  checkpoints.wait();
+
+  state.tensors["optimizer/w/step"] = at::ones({}, at::kLong);
+  checkpoints.save(state, 2);
+  CHECK_THROWS_AS(checkpoints.wait(), NotFinite);
+  CHECK(names_in(scratch / "checkpoints") == std::vector<std::string>{"step-000000001.safetensors"});
+}
+
 TEST_CASE("a later attempt takes the output over, and the earlier one can change nothing") {
   const testing::ScratchFolder scratch;
   const OutputFolder earlier(scratch.path(), kJob, "launch", 1);

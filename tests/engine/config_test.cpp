@@ -13,7 +13,7 @@ using Catch::Matchers::ContainsSubstring;
 
 struct WrittenJob {
   explicit WrittenJob(const std::string& text, const std::vector<std::string>& overrides = {}) {
-    write_file_atomically(folder / "job.yaml", text, Survives::kProcessDeath);
+    write_file_atomically(folder / "job.yaml", text);
     file.emplace(folder / "job.yaml", overrides);
   }
 
@@ -57,8 +57,9 @@ TEST_CASE("documents that are ambiguous or absurd are refused") {
 
 TEST_CASE("overrides reach maps and lists, and make sections") {
   Node root = parse("a: {list: [{x: 1}, {x: 2}]}\nb: 1");
-  for (const char* assignment : {"a.list.1.x=5", "new.key=a b: c#d", "b=null", "c=[1, 2]"})
+  for (const char* assignment : {"a.list.1.x=5", "new.key=a b: c#d", "b=null", "c=[1, 2]"}) {
     apply_override(root, assignment);
+  }
   CHECK(root.find("a")->find("list")->children[1].find("x")->text == "5");
   CHECK(root.find("new")->find("key")->text == "a b: c#d");
   CHECK(root.find("b")->kind == Node::Kind::kNull);

@@ -43,8 +43,9 @@ std::shared_ptr<Model> fault(const Options&) {
     const char* own_rank = std::getenv("RANK");
     const bool first_attempt = attempt == nullptr || attempt == std::string("0");
     const bool spare = std::getenv("DTRAIN_SPARE") != nullptr;
-    if (!training || spare || !first_attempt || own_rank == nullptr || rank != own_rank || --countdown != 0)
+    if (!training || spare || !first_attempt || own_rank == nullptr || rank != own_rank || --countdown != 0) {
       return input;
+    }
     if (kind == "nan") return input * NAN;
     if (kind == "nan-gradient") return input + (input * 0).sqrt();
     if (kind == "detach") return input.detach();

@@ -9,11 +9,22 @@
 #include <utility>
 #include <vector>
 
-#include <fmt/format.h>
-
 namespace dtrain {
 
 inline constexpr std::string_view kBlanks = " \t\r\n";
+
+inline constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+
+inline bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+/// Moves past `prefix` if the text starts with it.
+inline bool skip(std::string_view& text, std::string_view prefix) {
+  if (!text.starts_with(prefix)) return false;
+  text.remove_prefix(prefix.size());
+  return true;
+}
 
 inline std::string_view trim(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
@@ -64,11 +75,6 @@ std::optional<Number> parse_number(std::string_view text) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
   return number;
-}
-
-/// "1 node", "2 nodes".
-inline std::string counted(size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 }  // namespace dtrain

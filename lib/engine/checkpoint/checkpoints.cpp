@@ -10,18 +10,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kFormatKey = "dtrain_checkpoint_format";
 constexpr const char* kFormat = "1";
 
 fs::path name_of(int64_t step) { return fmt::format("checkpoints/step-{:09}.safetensors", step); }
 
-bool has_nan_or_is_infinite(const std::string& name, const Tensor& tensor) {
-  if (!tensor.is_floating_point()) return false;
-  // A model may keep infinities in its buffers, as masks; the optimizer's state covers its parameters'.
-  const auto sum = tensor.sum().item<double>();
-  if (std::isfinite(sum)) return false;
-  return name.starts_with("optimizer/") ? !tensor.isfinite().all().item<bool>()
-                                        : tensor.isnan().any().item<bool>();
+/// A model may keep infinities in its buffers, as masks, but not in what is trained.
+bool is_spoilt(const TensorFile& state, std::string_view name, const Tensor& tensor) {
+  if (!tensor.is_floating_point() || std::isfinite(tensor.sum().item<double>())) return false;
+  const bool trained =
+      !skip(name, kModelPrefix) || state.tensors.contains(fmt::format("optimizer/{}/step", name));
+  return trained ? !tensor.isfinite().all().item<bool>() : tensor.isnan().any().item<bool>();
 }
 
 }  // namespace
@@ -51,9 +49,9 @@ std::optional<TensorFile> Checkpoints::load_newest(
       continue;
     }
     TensorFile state = TensorFile::parse(bytes);
-    if (state.metadata[kFormatKey] != kFormat) {
+    if (state.metadata[kCheckpointFormatKey] != kFormat) {
       throw UsageError("{} has format {}, and this dtrain reads {}; use a newer one", path.native(),
-                       state.metadata[kFormatKey], kFormat);
+                       state.metadata[kCheckpointFormatKey], kFormat);
     }
     for (const fs::path& bad : damaged) {
       warn(fmt::format("{} is damaged: its checksum does not match. Falling back to step {}", bad.native(),
@@ -69,7 +67,7 @@ std::optional<TensorFile> Checkpoints::load_newest(
 
 void Checkpoints::save(TensorFile state, int64_t step) {
   wait();
-  state.metadata[kFormatKey] = kFormat;
+  state.metadata[kCheckpointFormatKey] = kFormat;
   // The future keeps its function, so the state moves out of it, to be freed as soon as it is written.
   saving_ = std::async(std::launch::async, [this, state = std::move(state), step]() mutable {
     write(std::exchange(state, {}), step);
@@ -78,7 +76,7 @@ void Checkpoints::save(TensorFile state, int64_t step) {
 
 void Checkpoints::write(const TensorFile& state, int64_t step) const {
   for (const auto& [name, tensor] : state.tensors) {
-    if (has_nan_or_is_infinite(name, tensor)) {
+    if (is_spoilt(state, name, tensor)) {
       throw NotFinite(
           "{} is not finite after step {}, so that step was not saved. Lower the rate or clip the gradients",
           name, step);

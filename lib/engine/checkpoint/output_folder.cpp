@@ -4,12 +4,12 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include <random>
-
 #include <fmt/ranges.h>
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/json.hpp"
+#include "dtrain/common/phrases.hpp"
+#include "dtrain/common/random_hex.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/core/bytes.hpp"
 
@@ -31,10 +31,10 @@ std::string differences(const Settings& before, const Settings& now) {
   all.insert(now.begin(), now.end());
   std::vector<std::string> changes;
   for (const auto& [key, ignored] : all) {
-    if (value(before, key) == value(now, key) || changes.size() == kMostListed) continue;
+    if (value(before, key) == value(now, key)) continue;
     changes.push_back(fmt::format("{} was {} and is now {}", key, value(before, key), value(now, key)));
   }
-  return fmt::format("{}", fmt::join(changes, "; "));
+  return some_of(changes, kMostListed, "; ");
 }
 
 bool is_held(const fs::path& claim) {
@@ -44,8 +44,7 @@ bool is_held(const fs::path& claim) {
 
 /// Renames first, because that takes the claim's powers away in one step.
 void revoke(const fs::path& claim) {
-  const fs::path revoked =
-      claim.parent_path() / fmt::format("{}revoked-{:08x}", kClaimPrefix, std::random_device()());
+  const fs::path revoked = claim.parent_path() / fmt::format("{}revoked-{}", kClaimPrefix, random_hex(8));
   if (::rename(claim.c_str(), revoked.c_str()) != 0 && errno != ENOENT) {
     throw Error("cannot remove {}: {}", claim.native(), error_text());
   }
@@ -53,17 +52,12 @@ void revoke(const fs::path& claim) {
   fs::remove_all(revoked, ignored);
 }
 
-void sync_folder(const fs::path& folder) {
-  const UniqueFd opened(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  ::fsync(opened.get());  // Some network file systems refuse; the rename has happened either way.
-}
-
 }  // namespace
 
 OutputFolder::OutputFolder(fs::path folder, const Settings& identity, std::string launch, int attempt)
     : folder_(std::move(folder)) {
   check_identity(identity);
-  launch = launch.empty() ? fmt::format("{:08x}", std::random_device()()) : checksum(launch);
+  launch = launch.empty() ? random_hex(8) : checksum(launch);
   claim_ = folder_ / fmt::format("{}{}-{}", kClaimPrefix, launch, attempt);
   std::error_code error;
   fs::create_directories(claim_, error);
@@ -133,20 +127,14 @@ void OutputFolder::take_over(const std::string& launch, int attempt) const {
 
 UniqueFd OutputFolder::write(const fs::path& name, std::span<const std::string_view> parts,
                              Survives survives) const {
-  const bool sync = survives == Survives::kPowerCut;
-  const fs::path draft = claim_ / name.filename();
   const fs::path target = folder_ / name;
-  UniqueFd file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-  if (file) ::mkdir(target.parent_path().c_str(), 0777);
-  const auto put = [&](std::string_view part) { return write_all(file.get(), part); };
-  if (!file || !std::ranges::all_of(parts, put) || (sync && ::fsync(file.get()) != 0) ||
-      ::rename(draft.c_str(), target.c_str()) != 0) {
-    const std::string reason =
-        errno == ENOENT ? "the folder is gone, or a later attempt has taken it over" : error_text();
-    ::unlink(draft.c_str());
-    throw Error("cannot write {}: {}", target.native(), reason);
+  // A worker that has lost its claim must not make a folder either.
+  if (::access(claim_.c_str(), F_OK) == 0) ::mkdir(target.parent_path().c_str(), 0777);
+  UniqueFd file = replace_file(target, claim_ / random_hex(16), parts, survives);
+  if (!file) {
+    throw Error("cannot write {}: {}", target.native(),
+                errno == ENOENT ? "the folder is gone, or a later attempt has taken it over" : error_text());
   }
-  if (sync) sync_folder(target.parent_path());
   return file;
 }
 

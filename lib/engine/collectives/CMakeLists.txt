@@ -1,8 +1,8 @@
 dtrain_module(collectives
-  SOURCES gloo.cpp group.cpp nodes.cpp segment.cpp shared_memory.cpp
+  SOURCES gloo.cpp group.cpp nodes.cpp placement.cpp segment.cpp shared_memory.cpp
   USES config device)
 target_compile_definitions(dtrain_collectives PRIVATE USE_DISTRIBUTED USE_C10D_GLOO)
-set_source_files_properties(segment.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(placement.cpp segment.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)
   file(CONFIGURE OUTPUT stand-ins/gloo/${header} CONTENT "#include \"gloo_declarations.hpp\"\n")

@@ -5,26 +5,10 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "dtrain/common/text.hpp"
 #include "transport.hpp"
 
 namespace dtrain::engine {
 namespace {
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-int whole_variable(const char* name, std::optional<int> fallback) {
-  const std::string text = variable(name);
-  if (text.empty() && fallback) return *fallback;
-  const int value = parse_number<int>(text).value_or(-1);
-  if (value < 0) {
-    throw UsageError("{} should be a whole number, not {:?}; start workers with dtrain launch", name, text);
-  }
-  return value;
-}
 
 c10::intrusive_ptr<c10d::Store> connect_store(const Placement& placement, std::chrono::milliseconds timeout) {
   c10d::TCPStoreOptions options;
@@ -49,30 +33,14 @@ channel::Collective describe(const Operation& operation, int64_t sequence) {
 
 }  // namespace
 
-Placement Placement::from_environment() {
-  if (variable("RANK").empty()) return {};
-  Placement placement{
-      .rank = whole_variable("RANK", kRequired),
-      .size = whole_variable("WORLD_SIZE", kRequired),
-      .local_rank = whole_variable("LOCAL_RANK", 0),
-      .node = whole_variable("GROUP_RANK", 0),
-      .store_host = variable("MASTER_ADDR"),
-      .attempt = whole_variable("DTRAIN_ATTEMPT", whole_variable("TORCHELASTIC_RESTART_COUNT", 0)),
-      .launch = variable("DTRAIN_JOB")};
-  if (placement.rank >= placement.size) {
-    throw UsageError("RANK is {}, but WORLD_SIZE only {}", placement.rank, placement.size);
-  }
-  if (placement.size > 1) placement.store_port = whole_variable("MASTER_PORT", kRequired);
-  placement.hosts_store = placement.rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
-  return placement;
-}
-
 ProcessGroupOptions ProcessGroupOptions::read(const Options& options, bool on_gpu) {
   const std::string backend = options.choice("backend", "auto", {"auto", "gloo", "nccl"});
-  if (backend == "nccl" && !on_gpu)
+  if (backend == "nccl" && !on_gpu) {
     options.refuse("backend", "nccl needs GPUs, and this job has none; use auto");
-  if (backend == "gloo" && on_gpu)
+  }
+  if (backend == "gloo" && on_gpu) {
     options.refuse("backend", "GPUs use nccl; for gloo, set train.device to cpu");
+  }
   const double seconds = options.number("timeout_seconds", 600, {0.001, 1e7});
   return {backend, std::chrono::milliseconds(std::llround(seconds * 1000))};
 }

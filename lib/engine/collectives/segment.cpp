@@ -10,8 +10,9 @@
 #include <atomic>
 #include <climits>
 #include <filesystem>
-#include <random>
 #include <thread>
+
+#include "dtrain/common/random_hex.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -33,8 +34,7 @@ bool abandoned(pthread_mutex_t& mutex) {
 }
 
 UniqueFd create_file(size_t size) {
-  std::random_device random;
-  UniqueFd file(::memfd_create(fmt::format("dtrain-{:08x}{:08x}", random(), random()).c_str(), MFD_CLOEXEC));
+  UniqueFd file(::memfd_create(("dtrain-" + random_hex(16)).c_str(), MFD_CLOEXEC));
   if (file && ::ftruncate(file.get(), static_cast<off_t>(size)) != 0) file.reset();
   return file;
 }

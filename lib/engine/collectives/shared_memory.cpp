@@ -95,8 +95,9 @@ class SharedMemory : public Transport {
 
   void reduce_scatter(char* part, const char* whole, size_t length, size_t part_bytes) {
     for (int member = 0; member < size_; ++member) {
-      if (member != rank_)
+      if (member != rank_) {
         std::memcpy(segment_->outbox() + member * length, whole + member * part_bytes, length);
+      }
     }
     barrier();
     sum(part, whole + rank_ * part_bytes, rank_ * length, length);

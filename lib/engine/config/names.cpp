@@ -10,6 +10,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
 
 namespace dtrain::engine {
@@ -52,14 +53,16 @@ std::string suggest(const std::string& name, const std::vector<std::string>& can
   const std::string nearest = nearest_name(name, candidates);
   if (!nearest.empty()) return fmt::format("did you mean {}?", nearest);
   if (candidates.empty()) return "there is none to choose from";
-  const auto listed = std::span(candidates).first(std::min(candidates.size(), kMostListed));
-  return fmt::format("choose from {}{}", fmt::join(listed, ", "),
-                     candidates.size() > kMostListed ? ", ..." : "");
+  return "choose from " + some_of(candidates, kMostListed);
 }
 
 bool covers(const std::string& pattern, const std::string& name) {
   return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
          ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
+}
+
+bool any_covers(const std::vector<std::string>& patterns, const std::string& name) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return covers(pattern, name); });
 }
 
 }  // namespace dtrain::engine

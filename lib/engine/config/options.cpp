@@ -5,6 +5,7 @@
 
 #include <fmt/ranges.h>
 
+#include "dtrain/common/environment.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/config/job_file.hpp"
 #include "dtrain/engine/config/names.hpp"
@@ -152,8 +153,8 @@ std::vector<std::filesystem::path> Options::paths(const std::string& key) const 
   for (const Node* item : ask_list(key, /*required=*/true)) {
     const auto text = to_text(key, *item);
     if (!text) continue;
-    const char* home = std::getenv("HOME");
-    if (home != nullptr && text->starts_with("~/")) {
+    const std::string home = variable("HOME");
+    if (!home.empty() && text->starts_with("~/")) {
       result.emplace_back(home + text->substr(1));
     } else {
       result.push_back(item->line == 0 ? std::filesystem::path(*text) : folder_ / *text);

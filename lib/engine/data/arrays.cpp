@@ -163,10 +163,11 @@ std::shared_ptr<Dataset> read_numpy(const Options& options) {
   if (!inputs.defined() || !targets.defined()) return nullptr;
   if (interleaved && inputs.dim() != 4) options.refuse("layout", "the inputs do not have four dimensions");
   for (Tensor* array : {&inputs, &targets}) {
-    if (array->dim() == 3 && array->scalar_type() == at::kByte && array == &inputs)
+    if (array->dim() == 3 && array->scalar_type() == at::kByte && array == &inputs) {
       *array = array->unsqueeze(1);
-    else if (array->dim() == 4 && interleaved)
+    } else if (array->dim() == 4 && interleaved) {
       *array = array->permute({0, 3, 1, 2});
+    }
   }
   return pair_arrays(inputs, targets);
 }

@@ -16,8 +16,9 @@ std::optional<Image> as_image(const Tree& tree) {
   if (!tree.is_tensor() || !tree.tensor().defined()) return std::nullopt;
   const Tensor& tensor = tree.tensor();
   const bool bytes = tensor.scalar_type() == at::kByte;
-  if (tensor.dim() != 3 || tensor.numel() == 0 || (!bytes && tensor.scalar_type() != at::kFloat))
+  if (tensor.dim() != 3 || tensor.numel() == 0 || (!bytes && tensor.scalar_type() != at::kFloat)) {
     return std::nullopt;
+  }
   return Image{.pixels = tensor.const_data_ptr(),
                .owner = std::make_shared<Tensor>(tensor),
                .bytes = bytes,
@@ -37,9 +38,20 @@ class Column {
   Column(const Split& split, std::span<const int64_t> samples, const char* name)
       : split_(split), samples_(samples), name_(name) {}
 
-  void add(Tree tree) { trees_.push_back(std::move(tree)); }
+  /// Takes the image if there is one, and otherwise the tree.
+  void add(const std::optional<Image>& image, Tree tree) {
+    if (image) return write(*image);
+    trees_.push_back(std::move(tree));
+  }
 
-  void add(const Image& image) {
+  Tree finish() const {
+    if (written_ == 0) return collate(trees_, name_);
+    if (!trees_.empty()) throw UsageError("cannot batch {}: only some samples are images", name_);
+    return split_.channels_last ? images_ : images_.contiguous();
+  }
+
+ private:
+  void write(const Image& image) {
     const std::array shape{std::ssize(samples_), image.channels, image.height, image.width};
     const int64_t floats = image.channels * image.height * image.width;
     if (!images_.defined()) {
@@ -57,13 +69,6 @@ class Column {
     image.write(images_.mutable_data_ptr<float>() + floats * written_++, image.width * image.channels);
   }
 
-  Tree finish() const {
-    if (written_ == 0) return collate(trees_, name_);
-    if (!trees_.empty()) throw UsageError("cannot batch {}: only some samples are images", name_);
-    return split_.channels_last ? images_ : images_.contiguous();
-  }
-
- private:
   const Split& split_;
   std::span<const int64_t> samples_;
   const char* name_;
@@ -73,8 +78,9 @@ class Column {
 };
 
 void read_transforms(const Options& options, Split& split) {
-  for (const Options& item : options.sections("transforms"))
+  for (const Options& item : options.sections("transforms")) {
     split.transforms.push_back(transforms().make(item));
+  }
 }
 
 void read_samples(const Options& options, Split& split) {
@@ -146,8 +152,9 @@ Batch Split::load(std::span<const int64_t> samples, int64_t epoch) const {
     std::optional<Image> input = as_image(sample.input);
     std::optional<Image> target = as_image(sample.target);
     if (!transforms.empty()) {
-      if (!input)
+      if (!input) {
         throw UsageError("transforms need CHW images, but the input is {}", sample.input.describe());
+      }
       const bool label = sample.target.is_tensor() && sample.target.tensor().dim() < 2;
       const bool spatial = !label && !target;
       Scene scene{std::move(*input), std::move(target), spatial};
@@ -156,8 +163,8 @@ Batch Split::load(std::span<const int64_t> samples, int64_t epoch) const {
       input = std::move(scene.input);
       target = std::move(scene.target);
     }
-    input ? inputs.add(*input) : inputs.add(std::move(sample.input));
-    target ? targets.add(*target) : targets.add(std::move(sample.target));
+    inputs.add(input, std::move(sample.input));
+    targets.add(target, std::move(sample.target));
   }
   return {inputs.finish(), targets.finish(), std::ssize(samples)};
 }

@@ -13,8 +13,9 @@ namespace {
 constexpr int64_t kMaxPixels = int64_t{1} << 27;
 
 Bitmap allocate(int64_t height, int64_t width, int channels) {
-  if (height * width > kMaxPixels)
+  if (height * width > kMaxPixels) {
     throw Error("{} x {} is over the limit of {} pixels", width, height, kMaxPixels);
+  }
   return {std::shared_ptr<uint8_t[]>(new uint8_t[height * width * channels]), height, width};
 }
 
@@ -35,7 +36,9 @@ void reduce_channels(const Bitmap& bitmap, int given, int wanted) {
     const int green = colour(1);
     const int blue = colour(2);
     to[0] = wanted == 1 ? grey_of(red, green, blue) : red;
-    if (wanted == 3) to[1] = green, to[2] = blue;
+    if (wanted == 1) continue;
+    to[1] = green;
+    to[2] = blue;
   }
 }
 

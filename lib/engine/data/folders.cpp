@@ -17,6 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int kDeepest = 16;
+
 bool is_hidden(const fs::path& path) {
   const std::string name = path.filename();
   return name.starts_with('.') || name == "__MACOSX";
@@ -36,8 +38,9 @@ std::vector<std::string> list_images(const fs::path& folder) {
     } else if ((suffix == ".jpg" || suffix == ".jpeg" || suffix == ".png") && !entry->is_directory()) {
       names.push_back(entry->path().native().substr(prefix));
     }
-    if (entry.depth() > 16)
+    if (entry.depth() > kDeepest) {
       throw UsageError("{} is nested too deep; is a link in a loop?", entry->path().native());
+    }
   }
   if (names.empty()) throw UsageError("{} holds no .jpg, .jpeg or .png file", folder.native());
   std::ranges::sort(names);

@@ -68,8 +68,9 @@ struct Linear : Function<Linear> {
       results[0] = at::empty(saved[0].sizes());
       multiply(outgoing, saved[1], rows_of(results[0]));
     }
-    if (context->needs_input_grad(1))
+    if (context->needs_input_grad(1)) {
       results[1] = multiply(outgoing.t(), rows_of(saved[0]), at::empty(saved[1].sizes()));
+    }
     if (saved[2].defined()) results[2] = outgoing.sum(0);
     return results;
   }
@@ -325,8 +326,8 @@ std::optional<Normalised> batch_norm2d(const Tensor& input, const Tensor& weight
 }
 
 std::optional<Tensor> self_attention(const Tensor& packed) {
-  constexpr int64_t kMostTokens =
-      256;  // Past this, LibTorch's tiled kernel is worth the memory that it saves.
+  // Past this, LibTorch's tiled kernel is worth the memory that it saves.
+  constexpr int64_t kMostTokens = 256;
   if (!covered(packed) || !packed.is_contiguous() || packed.size(1) > kMostTokens) return {};
   return SelfAttention::apply(packed);
 }

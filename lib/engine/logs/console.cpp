@@ -9,7 +9,9 @@
 
 #include <fmt/format.h>
 
+#include "dtrain/common/environment.hpp"
 #include "dtrain/common/files.hpp"
+#include "dtrain/common/phrases.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -17,21 +19,11 @@ namespace {
 constexpr std::chrono::milliseconds kRedrawInterval{100};
 constexpr std::string_view kClearLine = "\r\x1b[K";
 
-bool on_terminal() {
-  const char* kind = std::getenv("TERM");
-  return ::isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
-}
+bool on_terminal() { return ::isatty(STDOUT_FILENO) != 0 && variable("TERM") != "dumb"; }
 
 int terminal_width() {
   winsize size{};
   return ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
-
-std::string short_duration(double seconds) {
-  const int64_t whole = std::llround(seconds);
-  if (whole < 60) return fmt::format("{}s", whole);
-  if (whole < 3600) return fmt::format("{}m{:02}s", whole / 60, whole % 60);
-  return fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
 }
 
 }  // namespace
@@ -66,7 +58,7 @@ std::string Console::figures(const Row& row) const {
   const double seconds = std::chrono::duration<double>(Clock::now() - started_).count();
   const double left = seconds / static_cast<double>(steps_) * static_cast<double>(total_steps_ - row.step);
   return fmt::format("loss {:.4f}  {:.0f} samples/s  {} left", row.loss,
-                     static_cast<double>(samples_) / seconds, short_duration(left));
+                     static_cast<double>(samples_) / seconds, duration_text(left));
 }
 
 void Console::draw_bar(const Row& row) {

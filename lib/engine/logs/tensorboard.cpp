@@ -4,10 +4,11 @@
 #include "tensorboard.hpp"
 
 #include <bit>
-#include <chrono>
 
 #include <boost/crc.hpp>
 #include <fmt/format.h>
+
+#include "dtrain/common/clock.hpp"
 
 namespace dtrain::engine::tensorboard {
 namespace {
@@ -36,12 +37,8 @@ std::string with_crc(const std::string& bytes) {
   return bytes + little_endian<uint32_t>(std::rotr<uint32_t>(castagnoli.checksum(), 15) + 0xa282ead8);
 }
 
-double now() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
 std::string record(int64_t step, const std::string& body) {
-  const std::string event = field(/*wall_time*/ 1, kFixed64, little_endian(now())) +
+  const std::string event = field(/*wall_time*/ 1, kFixed64, little_endian(wall_seconds())) +
                             field(/*step*/ 2, kVarint, varint(step)) + body;
   return with_crc(little_endian<uint64_t>(event.size())) + with_crc(event);
 }
@@ -54,7 +51,7 @@ std::string scalar(const std::string& tag, double value) {
 
 }  // namespace
 
-std::string file_name() { return fmt::format("events.out.tfevents.{:.6f}.dtrain", now()); }
+std::string file_name() { return fmt::format("events.out.tfevents.{:.6f}.dtrain", wall_seconds()); }
 
 std::string opening(int64_t first_step) {
   const std::string started = field(/*status*/ 1, kVarint, varint(/*START*/ 1));

@@ -40,8 +40,9 @@ class CrossEntropy : public Loss {
   Tensor forward(const Operands& operands) const override {
     const Tensor& logits = operands.input.tensor();
     const Tensor& labels = operands.target.tensor();
-    if (!uneven(labels))
+    if (!uneven(labels)) {
       return cross_entropy(logits, labels, weights_on(logits), at::Reduction::Mean, ignored_, smoothing_);
+    }
     return cross_entropy(logits, labels, weights_on(logits), at::Reduction::Sum, ignored_, smoothing_) /
            logits.size(0);
   }

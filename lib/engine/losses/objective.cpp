@@ -61,8 +61,9 @@ Objective::Source Objective::read_source(const Options& options, const std::stri
                                          const std::string& fallback) const {
   Source source{options.text(key, fallback)};
   if (source.path.starts_with("teacher") && !teacher_) {
-    if (options.sound())
+    if (options.sound()) {
       options.refuse(key, fmt::format("it is {}, but the job has no teacher", source.path));
+    }
     return source;
   }
   std::vector<std::string> paths{"model", "teacher", "labels", "inputs"};
@@ -73,8 +74,9 @@ Objective::Source Objective::read_source(const Options& options, const std::stri
       auto* module = item.value()->as<Model>();
       if (module == nullptr) continue;
       paths.push_back(item.key());
-      if (source.path == item.key() || source.path == item.key() + kInputSuffix.data())
+      if (source.path == item.key() || source.path == item.key() + kInputSuffix.data()) {
         source.tap = &module->tap();
+      }
     }
   }
   if (source.tap == nullptr) {

@@ -1,3 +1,3 @@
 dtrain_module(models
-  SOURCES architectures.cpp batch_norm.cpp catalogue.cpp layers.cpp model.cpp
+  SOURCES batch_norm.cpp catalogue.cpp layers.cpp model.cpp resnet.cpp vision_transformer.cpp
   USES config kernels)

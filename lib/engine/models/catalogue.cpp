@@ -14,12 +14,6 @@ using Made = std::shared_ptr<Model>;
 constexpr Range kDimension{-8, 8};
 constexpr Range kMargin{0, 1 << 15};
 
-template <typename Body>
-Made stateless(Body body) {
-  return std::make_shared<Function>(
-      [body = std::move(body)](const Tensor& input, bool) { return body(input); });
-}
-
 Made sequential(const Options& options) {
   auto model = std::make_shared<Sequential>();
   const auto layers = options.sections("layers");

@@ -61,8 +61,9 @@ Tensor Conv2d::compute(const Tensor& input) {
                                 shape_.groups, shape_.dilation);
   }
   if (shape_.groups == 1 && shape_.dilation == Options::Pair{1, 1}) {
-    if (auto output = kernels::conv2d(input, weight, bias, {shape_.kernel, shape_.stride, shape_.padding}))
+    if (auto output = kernels::conv2d(input, weight, bias, {shape_.kernel, shape_.stride, shape_.padding})) {
       return *output;
+    }
   }
   return at::conv2d(input, weight, bias, shape_.stride, shape_.padding, shape_.dilation, shape_.groups);
 }

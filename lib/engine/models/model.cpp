@@ -5,6 +5,7 @@
 #include <ATen/ops/full.h>
 #include <fmt/ranges.h>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/engine/config/names.hpp"
 #include "dtrain/engine/core/raw_tensor.hpp"
 
@@ -27,6 +28,17 @@ Tensor Model::add_parameter(const std::string& name, at::IntArrayRef shape, doub
   return register_parameter(name, at::full(shape, value, at::kFloat));
 }
 
+std::vector<std::string> read_patterns(const Options& options, const std::string& key, const Model* model) {
+  const auto names = model != nullptr ? model->named_parameters().keys() : std::vector<std::string>();
+  std::vector<std::string> patterns = options.texts(key);
+  for (const std::string& pattern : patterns) {
+    const auto covered = [&](const std::string& name) { return covers(pattern, name); };
+    if (names.empty() || std::ranges::any_of(names, covered)) continue;
+    options.refuse(key, fmt::format("{:?} matches no parameter; {}", pattern, suggest(pattern, names)));
+  }
+  return patterns;
+}
+
 NamedTensors state_dict(const Model& model) {
   NamedTensors state;
   for (const auto& tensors : {model.named_parameters(), model.named_buffers()}) {
@@ -38,13 +50,10 @@ NamedTensors state_dict(const Model& model) {
 void load_state_dict(const Model& model, const NamedTensors& source, const std::string& prefix,
                      const std::vector<std::string>& skipped) {
   constexpr size_t kMostListed = 6;
-  const auto is_skipped = [&](const std::string& name) {
-    return std::ranges::any_of(skipped, [&](const std::string& pattern) { return covers(pattern, name); });
-  };
   const NamedTensors state = state_dict(model);
   std::vector<std::string> misfits;
   for (const auto& [name, tensor] : state) {
-    if (is_skipped(name)) continue;
+    if (any_covers(skipped, name)) continue;
     const auto found = source.find(prefix + name);
     if (found == source.end()) {
       if (!name.ends_with("num_batches_tracked")) misfits.push_back(name + " is missing");
@@ -58,13 +67,10 @@ void load_state_dict(const Model& model, const NamedTensors& source, const std::
   for (const auto& entry : source) {
     if (!entry.first.starts_with(prefix)) continue;
     const std::string name = entry.first.substr(prefix.size());
-    if (!state.contains(name) && !is_skipped(name)) misfits.push_back(name + " is not in the model");
+    if (!state.contains(name) && !any_covers(skipped, name)) misfits.push_back(name + " is not in the model");
   }
   if (misfits.empty()) return;
-  const size_t listed = std::min(misfits.size(), kMostListed);
-  throw UsageError("the weights do not fit the model: {}{}",
-                   fmt::join(std::span(misfits).first(listed), "; "),
-                   listed < misfits.size() ? fmt::format("; and {} more", misfits.size() - listed) : "");
+  throw UsageError("the weights do not fit the model: {}", some_of(misfits, kMostListed, "; "));
 }
 
 }  // namespace dtrain::engine

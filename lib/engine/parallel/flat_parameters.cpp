@@ -5,12 +5,12 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include "dtrain/engine/core/rounding.hpp"
+
 namespace dtrain::engine {
 namespace {
 
 constexpr int64_t kAlignment = 16;  // Floats in a cache line.
-
-int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
 }  // namespace
 
@@ -29,8 +29,9 @@ FlatParameters::FlatParameters(const std::vector<NamedParameter>& parameters, in
   }
   const Span last = buckets_.back().whole;
   values_ = at::zeros({last.begin + last.size}, parameters.at(0).tensor.options());
-  for (const Entry& entry : entries_)
+  for (const Entry& entry : entries_) {
     entry.tensor.set_data(view(entry, values_).copy_(entry.tensor.detach()));
+  }
 }
 
 void FlatParameters::close_bucket(Bucket& bucket, int shard) {
@@ -74,46 +75,6 @@ Tensor FlatParameters::gather(const Tensor& owned, Group& group) const {
     if (flat.defined()) bucket.whole.of(flat).copy_(group.receive(Download(whole)));
   }
   return flat;
-}
-
-FlatBuffers::FlatBuffers(const std::vector<Tensor>& buffers, at::Device device) {
-  std::map<at::ScalarType, std::vector<Tensor>> kinds;
-  for (const Tensor& buffer : buffers) kinds[buffer.scalar_type()].push_back(buffer);
-  int64_t total = 0;
-  for (const auto& [type, members] : kinds) {
-    int64_t size = 0;
-    for (const Tensor& buffer : members) size += round_up(buffer.numel(), 4);
-    const Tensor& flat = by_type_.emplace_back(at::zeros({size}, at::device(device).dtype(type)));
-    int64_t begin = 0;
-    for (const Tensor& buffer : members) {
-      buffer.set_data(flat.narrow(0, begin, buffer.numel()).view(buffer.sizes()).copy_(buffer));
-      begin += round_up(buffer.numel(), 4);
-    }
-    total += size;
-  }
-  settled_ = at::empty({total}, at::device(device).dtype(at::kDouble));
-  pack(settled_);
-}
-
-void FlatBuffers::pack(const Tensor& packed) const {
-  int64_t begin = 0;
-  for (const Tensor& flat : by_type_) {
-    packed.narrow(0, begin, flat.numel()).copy_(flat);
-    begin += flat.numel();
-  }
-}
-
-void FlatBuffers::adopt(const Tensor& packed) {
-  settled_ = packed;
-  roll_back();
-}
-
-void FlatBuffers::roll_back() const {
-  int64_t begin = 0;
-  for (const Tensor& flat : by_type_) {
-    flat.copy_(settled_.narrow(0, begin, flat.numel()));
-    begin += flat.numel();
-  }
 }
 
 }  // namespace dtrain::engine

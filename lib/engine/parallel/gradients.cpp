@@ -26,24 +26,6 @@ class Collector : public torch::autograd::PostAccumulateGradHook {
 
 }  // namespace
 
-DdpOptions DdpOptions::read(const Options& options) {
-  static const std::map<std::string, at::ScalarType> kTypes = {
-      {"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf}};
-  return {.bucket_bytes =
-              static_cast<int64_t>(options.number("bucket_cap_mb", 25, {kPositive.low, 1e6}) * (1 << 20)),
-          .find_unused_parameters = options.flag("find_unused_parameters", true),
-          .exchange_type = kTypes.at(options.choice("exchange_dtype", "fp32", {"fp32", "bf16", "fp16"}))};
-}
-
-ParallelOptions ParallelOptions::read(const Options& options, bool on_gpu) {
-  static const std::map<std::string, Sharding> kModes = {
-      {"none", Sharding::kNone}, {"optimizer", Sharding::kOptimizer}, {"gradients", Sharding::kGradients}};
-  return {.shard = kModes.at(options.choice("shard", "none", {"none", "optimizer", "gradients"})),
-          .sync_batch_norm = options.flag("sync_batch_norm", false),
-          .ddp = DdpOptions::read(options.section("ddp")),
-          .process_group = ProcessGroupOptions::read(options.section("process_group"), on_gpu)};
-}
-
 Gradients::Gradients(const FlatParameters& parameters, ParallelOptions options, Group& group)
     : parameters_(parameters),
       options_(std::move(options)),
@@ -60,8 +42,9 @@ Gradients::Gradients(const FlatParameters& parameters, ParallelOptions options, 
 }
 
 Gradients::~Gradients() {
-  for (const auto& entry : parameters_.entries())
+  for (const auto& entry : parameters_.entries()) {
     torch::autograd::impl::set_post_acc_grad_hooks(entry.tensor, nullptr);
+  }
 }
 
 void Gradients::expect_last_pass() {
@@ -80,7 +63,11 @@ Tensor Gradients::local_view(size_t entry) {
 }
 
 void Gradients::add(size_t entry, const Tensor& gradient) {
-  used_[entry] ? local_view(entry).add_(gradient) : local_view(entry).copy_(gradient);
+  if (used_[entry]) {
+    local_view(entry).add_(gradient);
+  } else {
+    local_view(entry).copy_(gradient);
+  }
   used_[entry] = true;
   if (!overlapping_) return;
   --buckets_[parameters_.entries()[entry].bucket].missing;
@@ -127,8 +114,9 @@ void Gradients::wait() {
 Tensor Gradients::squared_norm() const {
   constexpr int64_t kLongestProduct = 1 << 20;  // Longer ones lose precision, and BLAS counts in 32 bits.
   Tensor sum = at::zeros({}, owned_.options().dtype(at::kDouble));
-  for (const Tensor& part : owned_.split(owned_.is_cpu() ? kLongestProduct : kLongestProduct << 8))
+  for (const Tensor& part : owned_.split(owned_.is_cpu() ? kLongestProduct : kLongestProduct << 8)) {
     sum += at::dot(part, part);
+  }
   if (parameters_.sharded()) {
     group_.all_reduce(sum);
     group_.wait();

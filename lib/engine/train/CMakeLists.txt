@@ -1,6 +1,6 @@
 dtrain_module(train
-  SOURCES evaluation.cpp handover.cpp job.cpp link.cpp plan.cpp replica.cpp stacks.cpp state.cpp trainer.cpp
-          worker.cpp
+  SOURCES evaluation.cpp handover.cpp job.cpp job_checks.cpp link.cpp plan.cpp replica.cpp stacks.cpp stages.cpp
+          state.cpp trainer.cpp trainer_attempts.cpp worker.cpp
   USES checkpoint data logs losses optim
   PRIVATE cpptrace::cpptrace)
 set_source_files_properties(link.cpp stacks.cpp state.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

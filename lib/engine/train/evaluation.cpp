@@ -32,7 +32,11 @@ std::optional<Evaluation> evaluate(const Job& job, const Objective& objective, L
     const Objective::Result result = objective(batch, job.train.precision);
     sums.add_(result.sums);
     const auto uneven = objective.counts(batch);
-    uneven ? counts.add_(*uneven) : counts.add_(batch.samples);
+    if (uneven) {
+      counts.add_(*uneven);
+    } else {
+      counts.add_(batch.samples);
+    }
     all[kSamples].add_(batch.samples);
     if (!classifies(result.output, batch.target)) continue;
     const Tensor& labels = batch.target.tensor();
@@ -45,8 +49,9 @@ std::optional<Evaluation> evaluate(const Job& job, const Objective& objective, L
   const auto* total = totals.const_data_ptr<double>();
   if (total[kGaveUp] > 0) return std::nullopt;
   Evaluation evaluation{.samples = static_cast<int64_t>(total[kSamples])};
-  for (int64_t term = kTallies; term < kTallies + terms; ++term)
+  for (int64_t term = kTallies; term < kTallies + terms; ++term) {
     evaluation.loss += total[term] / total[term + terms];
+  }
   if (total[kLabelled] > 0) evaluation.accuracy = total[kRight] / total[kLabelled];
   return evaluation;
 }

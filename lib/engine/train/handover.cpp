@@ -5,7 +5,6 @@
 #include "dtrain/engine/core/raw_tensor.hpp"
 
 namespace dtrain::engine {
-namespace {
 
 std::vector<int64_t> gather_numbers(int64_t own, Group& group) {
   const Tensor slots = at::zeros({group.size()}, at::kLong);
@@ -13,10 +12,6 @@ std::vector<int64_t> gather_numbers(int64_t own, Group& group) {
   const Tensor all = group.total(slots);
   return {all.const_data_ptr<int64_t>(), all.const_data_ptr<int64_t>() + group.size()};
 }
-
-}  // namespace
-
-std::vector<int64_t> compare_progress(int64_t own, Group& group) { return gather_numbers(own, group); }
 
 TensorFile hand_over(TensorFile file, int source, at::Device device, Group& group) {
   constexpr int64_t kPiece = int64_t{64} << 20;  // Bounds what a GPU must find room for.

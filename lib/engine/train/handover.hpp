@@ -5,8 +5,8 @@
 
 namespace dtrain::engine {
 
-/// The progress that each rank's state has made, or -1 for a rank that holds none.
-std::vector<int64_t> compare_progress(int64_t own, Group& group);
+/// Gives every rank the number that each passes in, once all have.
+std::vector<int64_t> gather_numbers(int64_t own, Group& group);
 
 /// Gives every rank the file that `source` passes in.
 TensorFile hand_over(TensorFile file, int source, at::Device device, Group& group);

@@ -1,40 +1,34 @@
 #include "link.hpp"
 
 #include <poll.h>
-#include <sys/socket.h>
-#include <sys/un.h>
+#include <semaphore.h>
 
 #include <csignal>
-#include <cstring>
 
+#include "dtrain/common/environment.hpp"
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
+#include "dtrain/common/unix_socket.hpp"
 #include "stacks.hpp"
 
 namespace dtrain::engine {
 namespace {
 
 constexpr std::chrono::milliseconds kProgressInterval{250};
-constexpr std::chrono::milliseconds kSignalCheckInterval{5};
 
 std::atomic<int> received_signal = 0;
 std::atomic<bool> save_requested = false;
+/// Posted after each order and each stop signal. Unlike a condition variable, a signal handler may use it.
+sem_t news;
 
 UniqueFd connect_to_launcher() {
-  const char* name = std::getenv(channel::kAddressVariable);
-  sockaddr_un address{.sun_family = AF_UNIX};
-  if (name == nullptr || std::strlen(name) >= sizeof address.sun_path) return {};
-  const size_t length = std::string_view(name).copy(address.sun_path + 1, sizeof address.sun_path - 1);
-  UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
-  if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) != 0) return {};
-  return socket;
+  const std::string name = variable(channel::kAddressVariable);
+  return name.empty() ? UniqueFd() : connect_unix("@" + name);
 }
 
 std::chrono::duration<double> check_interval() {
-  const char* text = std::getenv(channel::kCheckIntervalVariable);
   return std::chrono::duration<double>(
-      std::clamp(parse_number<double>(text ? text : "").value_or(5), 0.01, 3600.0));
+      std::clamp(parse_number<double>(variable(channel::kCheckIntervalVariable)).value_or(5), 0.01, 3600.0));
 }
 
 }  // namespace
@@ -43,6 +37,7 @@ Link::Link()
     : socket_(connect_to_launcher()), watch_([this] {
         if (halted_ || (!training_ && stop_signal() != 0)) throw Interrupted();
       }) {
+  ::sem_init(&news, /*pshared=*/0, 0);
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGUSR1, [](int) { save_requested = true; });
   std::signal(SIGUSR2, SIG_IGN);
@@ -54,7 +49,10 @@ Link::Link()
 
 void Link::announce(bool regroups) {
   struct sigaction action{};
-  action.sa_handler = [](int number) { received_signal = number; };
+  action.sa_handler = [](int number) {
+    received_signal = number;
+    ::sem_post(&news);
+  };
   action.sa_flags = SA_RESTART;
   for (const int number : {SIGTERM, SIGINT}) ::sigaction(number, &action, nullptr);
   send(channel::Hello{.answers = true, .regroups = regroups});
@@ -87,8 +85,9 @@ void Link::report_progress(const channel::Progress& progress) {
 void Link::report_failure(const channel::Exception& exception) {
   report_exit();
   send(exception);
-  if (!socket_)
+  if (!socket_) {
     write_all(STDERR_FILENO, fmt::format("dtrain-worker: {}\n{}", exception.message, exception.traceback));
+  }
 }
 
 void Link::report_exit() { send(watch_.sample()); }
@@ -112,7 +111,7 @@ void Link::listen() {
   }
   const std::scoped_lock lock(mutex_);
   closed_ = true;
-  changed_.notify_all();
+  ::sem_post(&news);
 }
 
 void Link::obey(const channel::Down& message) {
@@ -125,15 +124,15 @@ void Link::obey(const channel::Down& message) {
   const std::scoped_lock lock(mutex_);
   halted_ = std::holds_alternative<channel::Halt>(message);
   if (!halted_) start_ = std::get<channel::Start>(message);
-  changed_.notify_all();
+  ::sem_post(&news);
 }
 
 bool Link::wait_until(const std::function<bool()>& condition) {
-  std::unique_lock lock(mutex_);
-  while (stop_signal() == 0 && !closed_) {
-    if (changed_.wait_for(lock, kSignalCheckInterval, condition)) return true;
+  for (;; ::sem_wait(&news)) {
+    const std::scoped_lock lock(mutex_);
+    if (stop_signal() != 0 || closed_) return false;
+    if (condition()) return true;
   }
-  return false;
 }
 
 bool Link::wait_for_start() {

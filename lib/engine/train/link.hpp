@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <mutex>
 #include <thread>
 
@@ -55,7 +54,6 @@ class Link {
 
   std::mutex sending_;
   std::mutex mutex_;
-  std::condition_variable changed_;
   std::optional<channel::Start> start_;
   bool closed_ = false;
 };

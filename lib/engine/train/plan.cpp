@@ -1,20 +1,15 @@
 #include <fmt/ranges.h>
 
-#include "dtrain/common/text.hpp"
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/engine/train/job.hpp"
 
 namespace dtrain::engine {
 namespace {
 
+constexpr size_t kNamesShown = 8;
+
 std::string row(std::string_view title, std::string_view text) {
   return fmt::format("  {:<11}{}\n", title, text);
-}
-
-std::string some_of(const std::vector<std::string>& names) {
-  constexpr size_t kMostListed = 8;
-  const size_t listed = std::min(names.size(), kMostListed);
-  return fmt::format("{}{}", fmt::join(std::span(names).first(listed), ", "),
-                     listed < names.size() ? fmt::format(" and {} more", names.size() - listed) : "");
 }
 
 std::string describe_batches(const Batching& batching) {
@@ -36,9 +31,9 @@ std::string describe_groups(const Stage& stage) {
     }
     text += row("Group",
                 fmt::format("{}: {}; {}", group.label, counted(count, "parameter"), group.rule->describe()));
-    text += row("", some_of(names));
+    text += row("", some_of(names, kNamesShown));
   }
-  return stage.frozen.empty() ? text : text + row("Frozen", some_of(stage.frozen));
+  return stage.frozen.empty() ? text : text + row("Frozen", some_of(stage.frozen, kNamesShown));
 }
 
 std::string describe_rates(const Stage& stage, int64_t steps_per_epoch) {

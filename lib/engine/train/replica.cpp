@@ -6,12 +6,11 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include "dtrain/common/text.hpp"
+#include "dtrain/common/phrases.hpp"
+#include "dtrain/engine/checkpoint/checkpoints.hpp"
 
 namespace dtrain::engine {
 namespace {
-
-constexpr const char* kModelPrefix = "model/";
 
 void place(Model& model, at::Device device, bool channels_last) {
   model.to(device);

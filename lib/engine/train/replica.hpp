@@ -2,6 +2,7 @@
 
 #include "dtrain/engine/checkpoint/tensor_file.hpp"
 #include "dtrain/engine/models/batch_norm.hpp"
+#include "dtrain/engine/parallel/flat_buffers.hpp"
 #include "dtrain/engine/train/job.hpp"
 
 namespace dtrain::engine {

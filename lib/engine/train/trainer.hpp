@@ -53,6 +53,7 @@ class Trainer {
   void log(const Row& row);
   Row row_now() const;
   void say(const std::string& line);
+  void say_stopped(int64_t step);
   Loader::Settings loading(const Placement& placement) const;
 
   const Job& job_;

@@ -4,6 +4,7 @@
 
 #include <torch/version.h>
 
+#include "dtrain/common/environment.hpp"
 #include "dtrain/common/text.hpp"
 #include "trainer.hpp"
 
@@ -16,19 +17,13 @@ constexpr const char* kUsage =
 
 using Arguments = std::span<const std::string>;
 
-bool is_set(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr && std::string_view(value) == "1";
-}
-
 Job load_job(Arguments arguments) {
   if (arguments.empty() || arguments[0].starts_with('-')) throw UsageError("{}", kUsage);
   return Job::load(arguments[0], {arguments.begin() + 1, arguments.end()});
 }
 
 int check(Arguments arguments) {
-  const char* size = std::getenv("WORLD_SIZE");
-  const int ranks = std::max(parse_number<int>(size != nullptr ? size : "").value_or(1), 1);
+  const int ranks = std::max(parse_number<int>(variable("WORLD_SIZE")).value_or(1), 1);
   fmt::print("{}", describe_plan(load_job(arguments), ranks));
   return 0;
 }
@@ -72,9 +67,9 @@ int train(Arguments arguments, Link& link) {
   const Job job = load_job(arguments);
   // A sharded job's state dies with any of its workers, so there is nothing to be gained by surviving.
   const bool regroups =
-      link.connected() && is_set(channel::kRegroupVariable) && job.parallel.shard == Sharding::kNone;
+      link.connected() && variable(channel::kRegroupVariable) == "1" && job.parallel.shard == Sharding::kNone;
   Trainer trainer(job, link, regroups);
-  if (is_set(channel::kSpareVariable)) {
+  if (variable(channel::kSpareVariable) == "1") {
     trainer.warm_up(Placement::from_environment());
     link.announce(regroups);
     if (!link.wait_as_spare()) return stopped_status();

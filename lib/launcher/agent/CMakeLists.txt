@@ -5,7 +5,7 @@ dtrain_embed(${CMAKE_CURRENT_BINARY_DIR}/probe_files.inc ${CMAKE_CURRENT_SOURCE_
 
 dtrain_module(agent
   SOURCES agent.cpp agent_alone.cpp crew.cpp environment.cpp epilogue.cpp error_file.cpp health_check.cpp
-          host_evidence.cpp launcher.cpp log_layout.cpp monitor.cpp probe.cpp shutdown.cpp spares.cpp worker.cpp
-          worker_channel.cpp
+          host_evidence.cpp launcher.cpp log_layout.cpp metrics.cpp monitor.cpp probe.cpp shutdown.cpp spares.cpp
+          worker.cpp worker_channel.cpp
   USES options runs)
 target_include_directories(dtrain_agent PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

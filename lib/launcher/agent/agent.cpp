@@ -2,7 +2,10 @@
 
 #include <csignal>
 
+#include "dtrain/common/clock.hpp"
 #include "dtrain/common/overloaded.hpp"
+#include "dtrain/common/phrases.hpp"
+#include "dtrain/common/random_hex.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/report/text.hpp"
@@ -17,7 +20,7 @@ using report::Outcome;
 constexpr double kFarewellSeconds = 15;
 
 Join join_request(const options::Settings& settings) {
-  return {.node = os::random_hex(16),
+  return {.node = random_hex(16),
           .rules = settings.job.rules,
           .host = os::host_name(),
           .node_rank = settings.job.node_rank,
@@ -113,8 +116,8 @@ void Agent::on_welcome(const Welcome& welcome) {
   recorder_.set_max_restarts(rules_.max_restarts);
   alone_timer_.cancel();
   if (leave_) link_.send(*leave_);
-  if (!current_) return welcome.member ? void() : say_ready();
   if (welcome.member) return observe();
+  if (!current_) return say_ready();
   if (!current_->abandoned) log::warning("the job has gone on without this node; stopping its workers");
   abandon(Loss::kEvicted);
 }
@@ -124,7 +127,7 @@ void Agent::on_start(const Start& start) {
   health_check_.reset();
   current_ = {.start = start};
   past_ = start.job;
-  job_started_ = os::monotonic_seconds() - start.job.seconds;
+  job_started_ = monotonic_seconds() - start.job.seconds;
   last_node_rank_ = start.seat.node_rank;
   if (start.attempt() > 0 || rules_.max_nodes > 1) {
     const std::string budget =
@@ -141,19 +144,27 @@ void Agent::on_start(const Start& start) {
 void Agent::on_survey(const Survey& survey) {
   if (!current_) return;
   current_->in_doubt = current_->in_doubt || survey.keep;
-  survey.sample ? crew_.sample(survey.keep, [this, id = survey.id] { observe(id); }) : observe(survey.id);
+  if (survey.sample) {
+    crew_.sample(survey.keep, [this, id = survey.id] { observe(id); });
+  } else {
+    observe(survey.id);
+  }
 }
 
 void Agent::on_stop(const Stop& stop) {
   if (!current_ || std::exchange(current_->stop_told, true)) return;
-  if (!troubled_since_) troubled_since_ = os::monotonic_seconds();
+  if (!troubled_since_) troubled_since_ = monotonic_seconds();
   crew_.stop({.signal = SIGTERM,
               .halt = stop.may_go_on && !leave_,
               .culprits = {stop.culprits.begin(), stop.culprits.end()}});
   if (leave_) return;
   // If the job ends here, the summary says it all, unless stopping takes long enough to wonder.
   const auto announce = [this, reason = stop.reason] { tell(reason + "; stopping the workers"); };
-  stop.may_go_on ? announce() : news_timer_.set(0.5, announce);
+  if (stop.may_go_on) {
+    announce();
+  } else {
+    news_timer_.set(0.5, announce);
+  }
 }
 
 void Agent::on_ended(Ended ended) {
@@ -173,8 +184,11 @@ void Agent::on_answer(Answer answer) {
 
 void Agent::on_crew_change() {
   if (!current_) return;
-  if (crew_.any_failed() && !troubled_since_) troubled_since_ = os::monotonic_seconds();
-  if (current_->abandoned) return crew_.stage() == Stage::kStopped ? conclude_alone() : void();
+  if (crew_.any_failed() && !troubled_since_) troubled_since_ = monotonic_seconds();
+  if (current_->abandoned) {
+    if (crew_.stage() == Stage::kStopped) conclude_alone();
+    return;
+  }
 
   const bool announce = !current_->announced && crew_.all_started() && !crew_.stopping();
   const bool failing = (crew_.any_failed() || current_->in_doubt) && !crew_.stopping();
@@ -220,7 +234,7 @@ void Agent::say_ready() {
   if (leave_) return;
   const auto send = [this](std::string unhealthy) {
     Ready ready{.unhealthy = std::move(unhealthy), .past = past_, .last_node_rank = last_node_rank_};
-    ready.past.seconds = os::monotonic_seconds() - job_started_;
+    ready.past.seconds = monotonic_seconds() - job_started_;
     const report::Attempt* last = recorder_.concluded(past_.attempts - 1);
     if (last != nullptr && last->attempt >= coordinator_has_) ready.last_attempt = *last;
     link_.send(std::move(ready));
@@ -244,7 +258,7 @@ void Agent::note_recovery() {
   const report::Attempt* before = recorder_.concluded(current_->start.attempt() - 1);
   if (!troubled_since_ || before == nullptr) return;
   report::Attempt attempt = *before;
-  attempt.lost_seconds = os::monotonic_seconds() - *std::exchange(troubled_since_, std::nullopt);
+  attempt.lost_seconds = monotonic_seconds() - *std::exchange(troubled_since_, std::nullopt);
   recorder_.record(std::move(attempt));
 }
 

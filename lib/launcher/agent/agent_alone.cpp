@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "dtrain/common/clock.hpp"
 #include "dtrain/launcher/agent/agent.hpp"
 #include "dtrain/launcher/os/log.hpp"
 
@@ -26,7 +27,11 @@ void Agent::on_coordinator_lost() {
 void Agent::on_link_failure(const std::string& reason, bool refused) {
   const int exit_code = refused ? 2 : 1;
   due_verdict_ = {Outcome::kFailed, past_.attempts > 0 ? kNodeLostExitCode : exit_code, reason};
-  current_ ? abandon(refused ? Loss::kEvicted : Loss::kCoordinatorSilent) : finish(*due_verdict_);
+  if (current_) {
+    abandon(refused ? Loss::kEvicted : Loss::kCoordinatorSilent);
+  } else {
+    finish(*due_verdict_);
+  }
 }
 
 void Agent::act_alone() {
@@ -38,8 +43,9 @@ void Agent::act_alone() {
   if (leave_) {
     // The coordinator's connection may merely be re-forming, so it gets as long as the workers take.
     const rendezvous::Verdict stopped{Outcome::kStopped, 128 + leave_->signal};
-    if (!current_ || crew_.stage() == Stage::kStopped)
+    if (!current_ || crew_.stage() == Stage::kStopped) {
       alone_timer_.set(0, [this, stopped] { finish(stopped); });
+    }
   } else if (current_ && (crew_.any_failed() || crew_.stopping()) && !alone_timer_.pending()) {
     alone_timer_.set(kPatienceSeconds, [this] {
       if (link_.up() || !current_) return;
@@ -51,7 +57,7 @@ void Agent::act_alone() {
 
 void Agent::abandon(Loss loss) {
   if (!current_->abandoned) current_->abandoned = loss;
-  if (!troubled_since_) troubled_since_ = os::monotonic_seconds();
+  if (!troubled_since_) troubled_since_ = monotonic_seconds();
   if (!crew_.stopping()) crew_.stop({.signal = SIGTERM, .halt = restarts_left() && !due_verdict_});
   if (crew_.stage() == Stage::kStopped) os::post(io_, [this] { on_crew_change(); });
 }
@@ -91,7 +97,7 @@ report::Attempt Agent::own_account() {
   report::Attempt attempt{.attempt = start.attempt(),
                           .world_size = start.world_size,
                           .start_seconds = start.job.seconds,
-                          .end_seconds = os::monotonic_seconds() - job_started_};
+                          .end_seconds = monotonic_seconds() - job_started_};
   report::conclude(attempt, std::move(seen));
   return attempt;
 }

@@ -94,18 +94,17 @@ void Crew::spawn(const std::vector<os::Environment>& variables) {
 }
 
 void Crew::stop(const Shutdown::Request& request) {
-  if (std::exchange(awaiting_folders_,
-                    false)) {  // These are the last attempt's, and say nothing of this one.
-    workers_.clear();
-  }
+  // Until the folders are made, the workers are the last attempt's, and say nothing of this one.
+  if (std::exchange(awaiting_folders_, false)) workers_.clear();
   spares_.pause();
-  if (!shutdown_)
+  if (!shutdown_) {
     shutdown_.emplace(io_, workers_, settings_.shutdown_timeout, [this] {
       for (const auto& worker : workers_) {
         if (!worker->halted()) worker->finish_output();
       }
       schedule_update();
     });
+  }
   shutdown_->begin(request);
 }
 
@@ -152,10 +151,11 @@ void Crew::schedule_update() {
     if (!samplings_.empty() && std::ranges::none_of(workers_, &Worker::awaits_sample)) finish_sampling();
     if (!on_gone_) return handlers_.on_change();
     const bool cleared = shutdown_ ? shutdown_->done() : std::ranges::all_of(workers_, all_gone);
-    if (cleared && std::ranges::all_of(dismissed_, all_gone))
+    if (cleared && std::ranges::all_of(dismissed_, all_gone)) {
       release_leftovers();
-    else if (cleared && !leftover_timer_.pending())
+    } else if (cleared && !leftover_timer_.pending()) {
       leftover_timer_.set(kLeftoverSeconds, [this] { release_leftovers(); });
+    }
   });
 }
 

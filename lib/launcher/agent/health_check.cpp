@@ -1,12 +1,11 @@
 #include "dtrain/launcher/agent/health_check.hpp"
 
-#include <fcntl.h>
 #include <sys/wait.h>
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/text.hpp"
+#include "dtrain/launcher/os/pipe.hpp"
 #include "dtrain/launcher/os/signal_names.hpp"
-#include "dtrain/launcher/os/terminal.hpp"
 
 namespace dtrain::agent {
 namespace {
@@ -21,16 +20,11 @@ HealthCheck::HealthCheck(boost::asio::io_context& io, const std::string& command
   os::Pipe pipe = os::open_pipe();
   output_.emplace(io, std::move(pipe.reader));
   output_->set_route({});
-  std::vector<os::Launch> launches;
-  launches.push_back({.program = "/bin/sh",
-                      .arguments = {"sh", "-c", command},
-                      .environment = environment,
-                      .input = UniqueFd(::open("/dev/null", O_RDONLY | O_CLOEXEC)),
-                      .output = UniqueFd(::fcntl(pipe.writer.get(), F_DUPFD_CLOEXEC, 0)),
-                      .errors = std::move(pipe.writer)});
+  auto launches = os::launch_into(std::move(pipe.writer), "/bin/sh", {"sh", "-c", command}, environment);
   keeper_.emplace(io, std::move(launches), [this](const os::ChildEvent& event) {
-    if (event.type == os::ChildEvent::Type::kStartFailed)
+    if (event.type == os::ChildEvent::Type::kStartFailed) {
       conclude("could not start: " + error_text(event.error));
+    }
     if (event.type != os::ChildEvent::Type::kExited) return;
     if (WIFSIGNALED(event.status)) return conclude("died of " + os::signal_name(WTERMSIG(event.status)));
     conclude(event.status == 0 ? "" : fmt::format("exited with {}", WEXITSTATUS(event.status)));

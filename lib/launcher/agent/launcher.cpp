@@ -7,6 +7,7 @@
 
 #include "dtrain/launcher/agent/agent.hpp"
 #include "dtrain/launcher/agent/epilogue.hpp"
+#include "dtrain/launcher/agent/metrics.hpp"
 #include "dtrain/launcher/agent/monitor.hpp"
 #include "dtrain/launcher/options/attachment.hpp"
 #include "dtrain/launcher/os/job_signals.hpp"
@@ -34,9 +35,10 @@ class Launcher {
         console_(io_),
         deadline_(io_) {
     for (const auto& port : std::set{settings.health_port, settings.metrics_port}) {
-      if (port)
+      if (port) {
         monitors_.emplace_back(io_, *port,
                                [this] { return metrics_text(recorder_->report(), agent_->progress()); });
+      }
     }
     recorder_.emplace(io_, runs::Recorder::Options{settings.program.name, settings.job.rules.job_id,
                                                    settings.output.log_dir, settings.output.report_copy});
@@ -96,8 +98,9 @@ class Launcher {
   }
 
   void on_attempt(const report::Attempt& attempt) {
-    if (settings_.output.print_events)
+    if (settings_.output.print_events) {
       console_.err().write(this, event_line(recorder_->report().run, attempt));
+    }
   }
 
   void finish(const rendezvous::Verdict& verdict) {

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "dtrain/launcher/options/substitute.hpp"
 #include "dtrain/launcher/os/log.hpp"
 
 namespace dtrain::agent {
@@ -74,9 +75,10 @@ void LogLayout::begin(const rendezvous::Start& start, std::function<void()> on_r
       for (int local = 0; local < workers; ++local) ::mkdir((folder / std::to_string(local)).c_str(), 0777);
     });
     for (const auto& [stream, filters] : settings_.output.filters) {
-      if (!filters.empty())
+      if (!filters.empty()) {
         filtered_[stream] =
             requested_file(attempt_folder() / fmt::format("filtered_{}.log", name_of(stream)));
+      }
     }
   }
   lifetime_.renew();
@@ -95,8 +97,9 @@ void LogLayout::begin_kept_logs() {
   std::optional<uint64_t> limit = recorder_.output_limit();
   // In an elastic job this node's workers may come to have other ranks. Such logs get what room is left.
   const uint64_t generation = kept_.size() / settings_.workers() + 1;
-  if (limit)
+  if (limit) {
     *limit /= settings_.workers() * (settings_.job.rules.fixed_ranks ? 1 : generation * (generation + 1));
+  }
   for (int local = 0; local < settings_.workers(); ++local) {
     const int rank = start_->seat.first_rank + local;
     auto& file = kept_[rank];

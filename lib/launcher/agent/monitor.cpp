@@ -1,7 +1,5 @@
 #include "dtrain/launcher/agent/monitor.hpp"
 
-#include <map>
-
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/empty_body.hpp>
 #include <boost/beast/http/read.hpp>
@@ -52,15 +50,6 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   http::response<http::string_body> response_;
 };
 
-std::string header(std::string_view name, std::string_view type, std::string_view help) {
-  return fmt::format("# HELP dtrain_{0} {2}\n# TYPE dtrain_{0} {1}\n", name, type, help);
-}
-
-template <typename Value>
-std::string metric(std::string_view name, std::string_view type, std::string_view help, Value value) {
-  return fmt::format("{}dtrain_{} {}\n", header(name, type, help), name, value);
-}
-
 }  // namespace
 
 Monitor::Monitor(boost::asio::io_context& io, uint16_t port, std::function<std::string()> metrics) {
@@ -76,29 +65,6 @@ Monitor::Monitor(boost::asio::io_context& io, uint16_t port, std::function<std::
         if (shared.use_count() > kMostExchanges) return;
         std::make_shared<Exchange>(io, tcp::socket(io, protocol, socket.release()), shared)->start();
       });
-}
-
-std::string metrics_text(const report::Report& report, const std::optional<channel::Progress>& progress) {
-  std::map<std::string_view, int> restarts;
-  double lost_seconds = 0;
-  for (size_t next = 1; next < report.attempts.size(); ++next) {
-    const report::Attempt& ended = report.attempts[next - 1];
-    ++restarts[ended.diagnosis.root_cause ? name_of(ended.diagnosis.root_cause->kind) : "resize"];
-    lost_seconds += ended.lost_seconds.value_or(0);
-  }
-  const report::Attempt* last = report.attempts.empty() ? nullptr : &report.attempts.back();
-  std::string text =
-      metric("attempts_total", "counter", "Attempts started.", last != nullptr ? last->attempt + 1 : 0);
-  text += header("restarts_total", "counter", "Attempts that followed another, by what ended that one.");
-  for (const auto& [cause, count] : restarts)
-    text += fmt::format("dtrain_restarts_total{{cause=\"{}\"}} {}\n", cause, count);
-  text += metric("lost_seconds_total", "counter",
-                 "Time from each failure to the next attempt's start or first step.", lost_seconds);
-  text += metric("world_size", "gauge", "Workers in the running attempt.",
-                 last != nullptr && !last->end_seconds ? last->world_size : 0);
-  if (progress) text += metric("step", "gauge", "The engine's last finished step.", progress->step);
-  if (progress && progress->loss) text += metric("loss", "gauge", "Its loss.", *progress->loss);
-  return text;
 }
 
 }  // namespace dtrain::agent

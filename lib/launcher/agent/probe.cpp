@@ -18,13 +18,14 @@ std::optional<std::filesystem::path> install_probe() try {
   const auto parent = runs::state_folder("probe");
   if (!parent) throw Error("neither the home folder nor $TMPDIR can be written");
   std::filesystem::path folder = (*parent / kEmbeddedHash).lexically_normal();
-  if (folder.native().find(':') != std::string::npos)
+  if (folder.native().find(':') != std::string::npos) {
     throw Error("{} has a colon, which PYTHONPATH cannot hold", folder.native());
+  }
   for (const auto& [name, text] : kEmbeddedFiles) {
     const std::filesystem::path file = folder / name;
     if (::access(file.c_str(), R_OK) == 0) continue;
     create_directories(file.parent_path());
-    write_file_atomically(file, text, Survives::kProcessDeath);
+    write_file_atomically(file, text);
   }
   return folder;
 } catch (const std::runtime_error& error) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/report/text.hpp"
 
@@ -43,7 +44,7 @@ void Shutdown::begin(const Request& request) {
       }
       if (!late.empty()) {
         log::warning("killing {}, still there after {} (--shutdown-timeout)", report::name_ranks(late),
-                     report::duration_text(timeout_));
+                     duration_text(timeout_));
       }
       kill();
     });
@@ -78,8 +79,9 @@ void Shutdown::check_groups() {
   if (phase_ != Phase::kAsking || std::ranges::none_of(signalled_, outlived)) return;
   std::set<pid_t> heeding;
   for (const os::Process& process : os::all_processes()) {
-    if (process.state != 'Z' && (process.ignored_signals >> (signal_ - 1)) % 2 == 0)
+    if (process.state != 'Z' && (process.ignored_signals >> (signal_ - 1)) % 2 == 0) {
       heeding.insert(process.group);
+    }
   }
   std::erase_if(signalled_,
                 [&](const Worker* worker) { return outlived(worker) && !heeding.contains(worker->pid()); });

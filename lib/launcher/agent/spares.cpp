@@ -50,8 +50,9 @@ void Spares::on_message(int local_rank, const channel::Up& message) {
   if (!enabled_) return;
   if (const auto* imported = std::get_if<channel::Imported>(&message)) learn(local_rank, *imported);
   const bool stepped = for_engine_ && std::holds_alternative<channel::Progress>(message);
-  if (stepped && waiting_.empty() && !timer_.pending() && last_said_.empty())
+  if (stepped && waiting_.empty() && !timer_.pending() && last_said_.empty()) {
     load_after(kAfterEngineStepSeconds);
+  }
 }
 
 void Spares::learn(int local_rank, const channel::Imported& imported) {
@@ -103,9 +104,10 @@ void Spares::load() {
     os::Environment environment = environments_[slot];
     environment[channel::kSpareVariable] = "1";
     const Lesson& lesson = lessons_[slot];
-    if (!for_engine_)
+    if (!for_engine_) {
       environment[channel::kPreloadVariable] =
           fmt::format("{}\n{}", fmt::join(lesson.modules, ","), lesson.script_stamp);
+    }
     orders.push_back({slot, std::move(environment)});
   }
   try {

@@ -5,8 +5,12 @@
 
 #include <csignal>
 
+#include <fmt/format.h>
+
+#include "dtrain/common/clock.hpp"
 #include "dtrain/common/overloaded.hpp"
 #include "dtrain/launcher/agent/error_file.hpp"
+#include "dtrain/launcher/options/substitute.hpp"
 
 namespace dtrain::agent {
 namespace {
@@ -24,8 +28,9 @@ std::string explain_start_failure(const std::string& program, int error) {
         program);
   }
   if (error == EACCES) remedy = "Make it executable with chmod +x.";
-  if (error == ENOEXEC)
+  if (error == ENOEXEC) {
     remedy = "A script needs a first line such as #!/bin/sh; a Python script needs no --no-python.";
+  }
   if (error == EAGAIN || error == ENOMEM) remedy = "Check ulimit -u and free memory.";
   if (error == E2BIG) remedy = "Shorten the arguments or the environment.";
   return fmt::format("cannot run {}: {}. {}", program, error_text(error), remedy);
@@ -90,8 +95,7 @@ Workers Worker::spawn(boost::asio::io_context& io, const options::Settings& sett
 
 Worker::Worker(boost::asio::io_context& io, const options::Program& program, UniqueFd out, UniqueFd err)
     : program_(program),
-      channel_(io, {.on_attach =
-                        [this] { inner_exception_.reset(), seen_.crash_stack.clear(), seen_.sample.reset(); },
+      channel_(io, {.on_attach = [this] { on_attach(); },
                     .on_message = [this](channel::Up message,
                                          pid_t sender) { on_message(std::move(message), sender); },
                     .on_stack_line = [this](std::string_view line) { on_stack_line(line); }}),
@@ -104,7 +108,7 @@ void Worker::enlist(report::RankEvidence identity, LogLayout& layout, const os::
   identity.pid = seen_.pid;
   identity.start_error = seen_.start_error;
   seen_ = std::move(identity);
-  enlisted_at_ = os::monotonic_seconds();
+  enlisted_at_ = monotonic_seconds();
   layout_ = &layout;
   error_file_ = layout.error_file(seen_.local_rank);
   out_.set_route(layout.route(seen_.local_rank, options::kStdout));
@@ -113,8 +117,9 @@ void Worker::enlist(report::RankEvidence identity, LogLayout& layout, const os::
   if (!std::exchange(waits_for_start_, false)) return;
 
   unsent_start_.emplace();
-  for (const auto& [name, value] : variables)
+  for (const auto& [name, value] : variables) {
     unsent_start_->environment.push_back(fmt::format("{}={}", name, value));
+  }
   if (!is_spare_) channel_.send(*std::exchange(unsent_start_, std::nullopt));
 }
 
@@ -122,11 +127,6 @@ report::RankEvidence Worker::evidence(bool with_output) const {
   report::RankEvidence evidence = seen_;
   if (with_output) evidence.stderr_tail = err_.tail();
   return evidence;
-}
-
-bool Worker::failed() const {
-  return !seen_.start_error.empty() || seen_.exception ||
-         (seen_.exit && (seen_.exit->code | seen_.exit->signal) != 0);
 }
 
 os::Keeper* Worker::keeper() const { return brood_->keeper ? &*brood_->keeper : nullptr; }
@@ -169,7 +169,11 @@ void Worker::request_sample() {
   stack_text_.clear();
   awaits_sample_ = peer != nullptr && seen_.process_state != 'T' && !seen_.exception;
   if (!awaits_sample_) return;
-  peer->hello.answers ? channel_.send(channel::SampleRequest{}) : void(signal_for_stack());
+  if (peer->hello.answers) {
+    channel_.send(channel::SampleRequest{});
+  } else {
+    signal_for_stack();
+  }
 }
 
 bool Worker::signal_for_stack() {
@@ -261,6 +265,13 @@ void Worker::on_exit(const os::ChildEvent& event) {
                       }));
 }
 
+/// Under a wrapper, what an earlier program said is not about this one.
+void Worker::on_attach() {
+  inner_exception_.reset();
+  seen_.crash_stack.clear();
+  seen_.sample.reset();
+}
+
 void Worker::on_message(channel::Up message, pid_t sender) {
   std::visit(Overloaded{
                  [&](channel::Exception& exception) {
@@ -268,8 +279,9 @@ void Worker::on_message(channel::Up message, pid_t sender) {
                    inner_exception_time_ = elapsed();
                    // Its start may not have been reported yet. Only the keeper's own child is the worker.
                    const auto process = sender == seen_.pid ? std::nullopt : os::find_process(sender);
-                   if (sender == seen_.pid || (process && process->parent == keeper()->pid()) || regroups())
+                   if (sender == seen_.pid || (process && process->parent == keeper()->pid()) || regroups()) {
                      admit_exception();
+                   }
                    changed();
                  },
                  [&](channel::Sample& sample) {
@@ -313,6 +325,6 @@ void Worker::changed() const {
   if (handlers_.on_change) handlers_.on_change();
 }
 
-double Worker::elapsed() const { return os::monotonic_seconds() - enlisted_at_; }
+double Worker::elapsed() const { return monotonic_seconds() - enlisted_at_; }
 
 }  // namespace dtrain::agent

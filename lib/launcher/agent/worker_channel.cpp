@@ -1,6 +1,8 @@
 #include "dtrain/launcher/agent/worker_channel.hpp"
 
 #include "dtrain/common/error.hpp"
+#include "dtrain/common/random_hex.hpp"
+#include "dtrain/common/unix_socket.hpp"
 #include "dtrain/launcher/os/host.hpp"
 
 namespace dtrain::agent {
@@ -9,10 +11,11 @@ namespace {
 constexpr size_t kLineBytes = 1 << 20;
 
 UniqueFd listen_at(const std::string& address) {
-  UniqueFd socket = os::listen_unix("@" + address);
-  if (!socket)
+  UniqueFd socket = listen_unix("@" + address);
+  if (!socket) {
     throw Error("cannot open a worker's channel: {}. Raise the limit on open files (ulimit -n).",
                 error_text());
+  }
   return socket;
 }
 
@@ -21,11 +24,11 @@ UniqueFd listen_at(const std::string& address) {
 WorkerChannel::WorkerChannel(boost::asio::io_context& io, Handlers handlers)
     : io_(io),
       handlers_(std::move(handlers)),
-      address_("dtrain-" + os::random_hex(16)),
+      address_("dtrain-" + random_hex(16)),
       listener_(io, listen_at(address_), [this](UniqueFd socket) { accept(std::move(socket)); }) {}
 
 void WorkerChannel::accept(UniqueFd socket) {
-  const ucred credentials = os::peer_credentials(socket.get());
+  const ucred credentials = peer_credentials(socket.get());
   if (credentials.uid != ::geteuid()) return;  // Anyone can connect to an abstract socket.
   for (auto each = peers_.begin(); each != peers_.end();) (each++)->socket->drain();  // Keeps their order.
   const auto peer = peers_.insert(

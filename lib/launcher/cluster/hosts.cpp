@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include <fmt/format.h>
+
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/rendezvous/roster.hpp"
@@ -10,7 +12,6 @@ namespace dtrain::cluster {
 namespace {
 
 constexpr size_t kHostfileBytes = 1 << 20;
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 /// `where` begins each error.
 Host make_host(std::string_view name, std::optional<std::string_view> slots, std::string_view where) {
@@ -58,9 +59,10 @@ std::vector<Host> parse_host_list(std::string_view list) {
 }
 
 std::vector<Host> parse_hostfile(std::string_view text, std::string_view file) {
-  if (text.find('\0') != std::string_view::npos)
+  if (text.find('\0') != std::string_view::npos) {
     throw UsageError("{} is not UTF-8 text. Save it as that.", file);
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  }
+  skip(text, kByteOrderMark);
   std::vector<Host> hosts;
   std::map<std::string, int> first_lines;
   int number = 0;
@@ -78,8 +80,9 @@ std::vector<Host> parse_hostfile(std::string_view text, std::string_view file) {
 }
 
 std::vector<Host> read_hosts(const options::CommandLine& line) {
-  if (line.has("hosts") && line.has("hostfile"))
+  if (line.has("hosts") && line.has("hostfile")) {
     throw UsageError("--hosts and --hostfile exclude each other. Give one.");
+  }
   if (line.has("hosts")) return parse_host_list(line.text("hosts"));
   if (const auto file = line.find("hostfile")) {
     const auto text = read_file(*file, kHostfileBytes + 1);

@@ -1,5 +1,6 @@
 #include "dtrain/launcher/cluster/schedulers.hpp"
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/os/capture.hpp"
 #include "dtrain/launcher/os/log.hpp"
@@ -64,8 +65,9 @@ std::string first_slurm_node(std::string_view list) {
   for (std::string_view rest = list; !rest.empty() && rest.front() != ',';) {
     const bool range = rest.front() == '[';
     const size_t end = range ? rest.find(']') : 0;
-    if (end == std::string_view::npos)
+    if (end == std::string_view::npos) {
       throw UsageError("SLURM_STEP_NODELIST={}: a bracket is not closed", list);
+    }
     name += range ? rest.substr(1, rest.find_first_of(",-]") - 1) : rest.substr(0, 1);
     rest.remove_prefix(end + 1);
   }
@@ -87,8 +89,9 @@ void apply_slurm(CommandLine& line, const os::Environment& environment) {
 
   line.set_default("nnodes", std::to_string(tasks), "SLURM_STEP_NUM_NODES");
   const char* rank_variable = tasks == nodes ? "SLURM_NODEID" : "SLURM_PROCID";
-  if (is_static(line))
+  if (is_static(line)) {
     line.set_default("node-rank", lookup(environment, rank_variable).value_or("0"), rank_variable);
+  }
   line.set_default("rdzv-id",
                    fmt::format("slurm-{}.{}", number(environment, "SLURM_JOB_ID", 0),
                                number(environment, "SLURM_STEP_ID", 0)),

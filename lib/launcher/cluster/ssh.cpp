@@ -12,7 +12,7 @@
 #include "dtrain/launcher/os/job_signals.hpp"
 #include "dtrain/launcher/os/keeper.hpp"
 #include "dtrain/launcher/os/log.hpp"
-#include "dtrain/launcher/os/terminal.hpp"
+#include "dtrain/launcher/os/pipe.hpp"
 #include "dtrain/launcher/output/stream.hpp"
 #include "dtrain/launcher/report/text.hpp"
 #include "dtrain/launcher/runs/control.hpp"
@@ -55,13 +55,15 @@ struct Session {
     const std::string errors(trim(err->tail()));
     const std::string_view last = trim(std::string_view(errors).substr(errors.rfind('\n') + 1));
     const int code = WIFEXITED(status) ? WEXITSTATUS(status) : kSshFailed;
-    if (code == kNotFound)
+    if (code == kNotFound) {
       return fmt::format("cannot start dtrain on {}: {}. Install it there, or give --remote-dtrain.", host,
                          last);
-    if (code == kSshFailed)
+    }
+    if (code == kSshFailed) {
       return fmt::format(
           "ssh cannot reach {}, or lost it: {}. Check that `ssh {} true` works without a prompt.", host, last,
           host);
+    }
     return fmt::format("the launcher on {} ended with exit code {}: {}", host, code, last);
   }
 };
@@ -125,8 +127,9 @@ class Driver {
       for (const auto& reply : std::exchange(status_replies_, {})) reply(status.value_or(runs::Status{}));
     }
     try {
-      if (const auto line = take_marked_line(text, attachment::kReportMark))
+      if (const auto line = take_marked_line(text, attachment::kReportMark)) {
         session.report = report::read_report(*line);
+      }
     } catch (const Error& error) {
       text += fmt::format("dtrain: cannot read the report from {}: {}\n", session.host, error.what());
     }
@@ -181,8 +184,9 @@ class Driver {
     }
     decided_ = true;
     if (std::ranges::all_of(sessions_, &Session::ended)) return finish();
-    if (!elastic_ && !deadline_.pending())
+    if (!elastic_ && !deadline_.pending()) {
       deadline_.set(kStragglerSeconds, [this] { stop({Action::kStop, SIGTERM}); });
+    }
   }
 
   void finish() {

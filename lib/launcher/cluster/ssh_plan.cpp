@@ -1,5 +1,9 @@
 #include <array>
 
+#include <fmt/format.h>
+
+#include "dtrain/common/phrases.hpp"
+#include "dtrain/common/random_hex.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/cluster/ssh.hpp"
 #include "dtrain/launcher/options/settings.hpp"
@@ -49,7 +53,7 @@ os::Environment exported_variables(const CommandLine& line, const os::Environmen
     if (found == environment.end()) throw line.error("export", fmt::format("{} is not set here", name));
     variables.insert(*found);
   }
-  variables["DTRAIN_TOKEN"] = os::lookup(environment, "DTRAIN_TOKEN").value_or(os::random_hex(64));
+  variables["DTRAIN_TOKEN"] = os::lookup(environment, "DTRAIN_TOKEN").value_or(random_hex(64));
   return variables;
 }
 
@@ -72,7 +76,7 @@ void choose_endpoint(CommandLine& line, const std::vector<Host>& hosts, const os
     if (os::names_loopback(first) && !std::ranges::all_of(hosts, is_here)) first = os::host_name();
     line.set_default("master-addr", first, "--hosts");
   }
-  const auto port = static_cast<uint16_t>(20000 + std::stoul(os::random_hex(7), nullptr, 16) % 9000);
+  const auto port = static_cast<uint16_t>(20000 + std::stoul(random_hex(7), nullptr, 16) % 9000);
   const os::Endpoint endpoint{line.text("master-addr"),
                               static_cast<uint16_t>(line.integer("master-port", port, 1, 65535))};
   line.set_default("rdzv-endpoint", endpoint.text(), "--hosts");
@@ -91,10 +95,9 @@ std::vector<RemoteLaunch> plan_remote_launches(CommandLine line, const std::vect
   for (const char* flag : {"node-rank", "standalone", "local-addr"}) {
     if (line.has(flag)) throw line.error(flag, "it is for one node, and --hosts starts several. Drop it.");
   }
-  if (line.program().empty())
-    throw UsageError("name a script or a job file to launch. See `dtrain launch --help`.");
+  line.require_program();
   line.set_default("nnodes", std::to_string(hosts.size()), "--hosts");
-  line.set_default("rdzv-id", "ssh-" + os::random_hex(8), "--hosts");
+  line.set_default("rdzv-id", "ssh-" + random_hex(8), "--hosts");
   choose_endpoint(line, hosts, environment);
   const rendezvous::Rules rules = options::read_job(line, environment).rules;
   if (std::cmp_less(hosts.size(), rules.min_nodes) ||
@@ -107,8 +110,9 @@ std::vector<RemoteLaunch> plan_remote_launches(CommandLine line, const std::vect
   std::vector<RemoteLaunch> launches;
   for (const Host& host : hosts) {
     CommandLine own = line;
-    for (const char* flag : {"hosts", "hostfile", "export", "ssh-command", "remote-dtrain", "report"})
+    for (const char* flag : {"hosts", "hostfile", "export", "ssh-command", "remote-dtrain", "report"}) {
       own.remove(flag);
+    }
     own.set_default("node-rank", std::to_string(launches.size()), "--hosts");
     own.set_default("nproc-per-node", host.slots ? std::to_string(*host.slots) : "auto", "--hosts");
     launches.push_back({host.name,

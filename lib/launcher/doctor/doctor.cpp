@@ -16,6 +16,8 @@
 namespace dtrain::doctor {
 namespace {
 
+#include <fmt/format.h>
+
 #include "trial.inc"
 
 using Verdict = Finding::Verdict;
@@ -30,8 +32,9 @@ Finding check_gpus(const std::vector<os::Gpu>& gpus) {
 Finding check_shared_memory() {
   constexpr uint64_t kWantedMib = 1024;
   struct statvfs shm{};
-  if (::statvfs("/dev/shm", &shm) != 0)
+  if (::statvfs("/dev/shm", &shm) != 0) {
     return {"/dev/shm", Verdict::kFailure, error_text() + ". Mount a tmpfs there."};
+  }
   const uint64_t free_mib = (shm.f_bavail * shm.f_frsize) >> 20;
   if (free_mib >= kWantedMib) return {"/dev/shm", Verdict::kGood, fmt::format("{} MiB free", free_mib)};
   return {"/dev/shm", Verdict::kWarning,
@@ -53,8 +56,9 @@ Finding check_host_name() {
   const std::string name = os::host_name();
   const std::vector<os::Address> addresses = os::resolve(name);
   const auto outside = std::ranges::find(addresses, false, &os::Address::is_loopback);
-  if (outside != addresses.end())
+  if (outside != addresses.end()) {
     return {"host name", Verdict::kGood, fmt::format("{} is {}", name, outside->to_string())};
+  }
   return {"host name", Verdict::kWarning,
           fmt::format("{} {} here. If other nodes cannot resolve it, give them this node's address instead.",
                       name, addresses.empty() ? "does not resolve" : "resolves only to loopback")};
@@ -80,8 +84,9 @@ std::vector<Finding> run_trial(os::Environment environment, bool has_gpus) {
                   environment, kTrialSeconds);
   std::map<std::string_view, std::string_view> facts;
   for (const std::string_view line : split(trial.output, '\n')) {
-    if (const auto fact = line.starts_with("fact ") ? split_once(line.substr(5), ' ') : std::nullopt)
+    if (const auto fact = line.starts_with("fact ") ? split_once(line.substr(5), ' ') : std::nullopt) {
       facts.insert(*fact);
+    }
   }
   const size_t summary = trial.output.rfind("  Root cause");
   const std::string why = "\n" + trial.output.substr(summary == std::string::npos ? 0 : summary);

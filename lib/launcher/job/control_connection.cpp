@@ -4,6 +4,7 @@
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/json.hpp"
+#include "dtrain/common/random_hex.hpp"
 #include "dtrain/launcher/os/host.hpp"
 #include "dtrain/launcher/os/network.hpp"
 
@@ -48,7 +49,7 @@ bool equal_in_constant_time(std::string_view left, std::string_view right) {
 
 ControlConnection::ControlConnection(boost::asio::io_context& io, tcp::socket socket, End end,
                                      std::string token)
-    : end_(end), token_(std::move(token)), own_nonce_(os::random_hex(32)), timer_(io) {
+    : end_(end), token_(std::move(token)), own_nonce_(random_hex(32)), timer_(io) {
   boost::system::error_code ignored;  // A socket that is already dead shows it on the first read.
   local_ = unmapped(socket.local_endpoint(ignored));
   remote_ = unmapped(socket.remote_endpoint(ignored));
@@ -60,8 +61,9 @@ void ControlConnection::start(Handlers handlers, std::string received) {
   handlers_ = std::move(handlers);
   timer_.set(kHandshakeSeconds,
              [this] { close(Closure::kBroken, "what listens there does not answer as dtrain does"); });
-  if (end_ == End::kNode)
+  if (end_ == End::kNode) {
     socket_->send(to_json_line(Handshake(Greeting{kProtocol, DTRAIN_VERSION, own_nonce_})));
+  }
   const auto on_close = [this](int error) {
     const bool by_peer = error == 0 || error == ECONNRESET || error == EPIPE;
     close(by_peer ? Closure::kByPeer : Closure::kBroken,
@@ -101,8 +103,11 @@ void ControlConnection::shake_hands(std::string_view line) {
   const bool proven =
       equal_in_constant_time(std::get<Proof>(*message).mac, proof(at_node ? End::kCoordinator : End::kNode));
   if (!at_node) socket_->send(to_json_line(Handshake(Proof{proven ? proof(End::kCoordinator) : ""})));
-  proven ? open()
-         : close(Closure::kRefused, "its DTRAIN_TOKEN differs from this node's. Set the same on all nodes.");
+  if (proven) {
+    open();
+  } else {
+    close(Closure::kRefused, "its DTRAIN_TOKEN differs from this node's. Set the same on all nodes.");
+  }
 }
 
 std::string ControlConnection::proof(End of) const {

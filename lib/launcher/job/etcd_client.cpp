@@ -36,8 +36,9 @@ nlohmann::json EtcdClient::call(std::string_view path, const nlohmann::json& req
 nlohmann::json EtcdClient::call_one(const os::Endpoint& endpoint, std::string_view path,
                                     const std::string& body) {
   std::vector<tcp::endpoint> addresses;
-  for (const os::Address& address : os::resolve(endpoint.host))
+  for (const os::Address& address : os::resolve(endpoint.host)) {
     addresses.emplace_back(address, endpoint.port);
+  }
 
   http::request<http::string_body> request(http::verb::post, path, 11, body);
   request.set(http::field::host, endpoint.text());
@@ -53,9 +54,10 @@ nlohmann::json EtcdClient::call_one(const os::Endpoint& endpoint, std::string_vi
     begin([&](error_code error, const auto&) { result = error; });
     io.restart();
     io.run_for(kCallTimeout);
-    if (result)
+    if (result) {
       throw Error("etcd at {}: {}", endpoint.text(),
                   addresses.empty() ? "the name does not resolve" : result.message());
+    }
   };
   await([&](auto done) { boost::asio::async_connect(socket, addresses, done); });
   own_address_ = socket.local_endpoint(result).address().to_string();

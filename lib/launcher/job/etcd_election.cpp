@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "dtrain/common/error.hpp"
+#include "dtrain/common/random_hex.hpp"
 #include "dtrain/launcher/os/host.hpp"
 
 namespace dtrain::job {
@@ -37,7 +38,7 @@ EtcdElection::Result EtcdElection::stand(uint16_t port, bool holder_is_dead) {
   holder_ = seen;
   if (vacant) {
     const os::Endpoint own{advertised_host_.empty() ? client_.own_address() : advertised_host_, port};
-    candidacy_ = fmt::format("{} {}", own.text(), os::random_hex(8));
+    candidacy_ = fmt::format("{} {}", own.text(), random_hex(8));
     holder_ = take_seat_if(seen.empty() ? seat_is_empty() : seat_is(seen));
   }
   if (holder_ != candidacy_) {

@@ -60,7 +60,11 @@ class EtcdFinder : public Finder {
 
   void resign(bool job_over, const std::function<void()>& on_done) override {
     end_term();
-    ask([job_over](EtcdElection& election) { return election.resign(job_over), true; },
+    ask(
+        [job_over](EtcdElection& election) {
+          election.resign(job_over);
+          return true;
+        },
         [on_done](const auto&) { on_done(); });
   }
 
@@ -70,8 +74,9 @@ class EtcdFinder : public Finder {
     const auto loopback = [](const os::Endpoint& endpoint) { return os::names_loopback(endpoint.host); };
     if (!settings_.local_address.empty() || !std::ranges::all_of(settings_.endpoints, loopback)) return {};
     std::vector<os::Address> addresses{boost::asio::ip::address_v4::loopback()};
-    if (os::is_local(boost::asio::ip::address_v6::loopback()))
+    if (os::is_local(boost::asio::ip::address_v6::loopback())) {
       addresses.emplace_back(boost::asio::ip::address_v6::loopback());
+    }
     return addresses;
   }
 
@@ -110,9 +115,11 @@ class EtcdFinder : public Finder {
 
   void note_outage(const std::string& problem) {
     if (std::exchange(in_outage_, !problem.empty()) == !problem.empty()) return;
-    problem.empty()
-        ? log::info("etcd is back")
-        : log::warning("{}. The workers keep running, but no attempt can start until it is back.", problem);
+    if (problem.empty()) {
+      log::info("etcd is back");
+    } else {
+      log::warning("{}. The workers keep running, but no attempt can start until it is back.", problem);
+    }
   }
 
   void step_down() {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/network.hpp"
 #include "dtrain/launcher/report/text.hpp"
@@ -184,10 +185,13 @@ void Link::on_message(rendezvous::Down message) {
 }
 
 void Link::on_silence(bool silent) {
-  if (!silent) return !coordinator_.empty() && !replaced_ ? come_up() : void();
+  if (!silent) {
+    if (!coordinator_.empty() && !replaced_) come_up();
+    return;
+  }
   if (!up_) return retry("no answer");
   log::warning("the coordinator at {} is not answering. The workers keep running; it has {} to return.",
-               where(), report::duration_text(settings_.rules.join_timeout));
+               where(), duration_text(settings_.rules.join_timeout));
   go_down();
 }
 
@@ -201,10 +205,11 @@ void Link::go_down() {
   if (std::exchange(up_, false)) handlers_.on_outage();
   tries_ = 0;
   problem_ = "no answer";
-  const std::string patience = report::duration_text(settings_.rules.join_timeout);
+  const std::string patience = duration_text(settings_.rules.join_timeout);
   notice_timer_.set(kNoticeSeconds, [this, patience] {
-    if (coordinator_.empty())
+    if (coordinator_.empty()) {
       log::info("waiting up to {} for the coordinator at {}: {}", patience, where(), problem_);
+    }
   });
   give_up_timer_.set(settings_.rules.join_timeout, [this, patience] {
     fail(fmt::format(

@@ -1,5 +1,7 @@
 #include "dtrain/launcher/job/service.hpp"
 
+#include "dtrain/common/clock.hpp"
+#include "dtrain/common/random_hex.hpp"
 #include "dtrain/launcher/os/host.hpp"
 #include "dtrain/launcher/os/log.hpp"
 
@@ -7,7 +9,6 @@ namespace dtrain::job {
 namespace {
 
 using boost::asio::ip::tcp;
-using os::monotonic_seconds;
 using rendezvous::Coordinator;
 
 constexpr double kLingerSeconds = 3;
@@ -22,7 +23,7 @@ Service::Service(boost::asio::io_context& io, std::vector<tcp::acceptor> accepto
       ledger_(std::move(ledger)),
       store_(io, [this](tcp::socket socket,
                         std::string received) { accept(std::move(socket), std::move(received)); }),
-      coordinator_(std::make_unique<Coordinator>(os::random_hex(16), local_.id)),
+      coordinator_(std::make_unique<Coordinator>(random_hex(16), local_.id)),
       decision_timer_(io),
       linger_timer_(io) {
   coordinator_->adopt(ledger_.past, monotonic_seconds());
@@ -44,8 +45,11 @@ void Service::accept(tcp::socket socket, std::string received) {
       peers_.insert(peers_.end(), {std::make_unique<ControlConnection>(
                                       io_, std::move(socket), ControlConnection::End::kCoordinator, token_)});
   const auto on_silence = [this, peer](bool silent) {
-    silent ? coordinator_->fell_silent(peer->node, monotonic_seconds())
-           : coordinator_->heard_again(peer->node);
+    if (silent) {
+      coordinator_->fell_silent(peer->node, monotonic_seconds());
+    } else {
+      coordinator_->heard_again(peer->node);
+    }
     schedule();
   };
   peer->connection->start(
@@ -106,7 +110,7 @@ void Service::advance() {
   }
   deliver_queued();
   if (local_.id.empty() && (coordinator_->finished() || (coordinator_->empty() && attempts_begun_ > 0))) {
-    coordinator_ = std::make_unique<Coordinator>(os::random_hex(16));
+    coordinator_ = std::make_unique<Coordinator>(random_hex(16));
     attempts_begun_ = 0;
     outside_address_.clear();
   }
@@ -138,8 +142,9 @@ void Service::begin_attempt(const rendezvous::Start& start) {
 }
 
 void Service::deliver(rendezvous::Delivery delivery) {
-  if (auto* start = std::get_if<rendezvous::Start>(&delivery.message))
+  if (auto* start = std::get_if<rendezvous::Start>(&delivery.message)) {
     start->coordinator_address = outside_address_;
+  }
   if (auto* handover = std::get_if<rendezvous::Handover>(&delivery.message);
       handover != nullptr && joined_.contains(handover->successor)) {
     const ControlConnection& heir = *joined_.at(handover->successor)->connection;

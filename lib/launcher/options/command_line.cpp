@@ -28,18 +28,21 @@ const Flag& flag_named(std::string_view given) {
     for (const std::string& spelling : {std::string(flag.name), with_underscores(flag.name)}) {
       if (spelling == given) return flag;
       const bool repeat = !matches.empty() && matches.back().first == spelling;
-      if (spelling.starts_with(given) && !repeat && !flag.group.empty())
+      if (spelling.starts_with(given) && !repeat && !flag.group.empty()) {
         matches.emplace_back(spelling, &flag);
+      }
     }
   }
   const auto ours = [](const auto& match) { return match.second->origin == Flag::Origin::kDtrain; };
   if (!std::ranges::all_of(matches, ours)) std::erase_if(matches, ours);
   if (matches.size() == 1) return *matches.front().second;
 
-  if (with_underscores(given) == "use_env")
+  if (with_underscores(given) == "use_env") {
     throw UsageError("--{}: drop it; workers always get LOCAL_RANK", given);
-  if (matches.empty())
+  }
+  if (matches.empty()) {
     throw UsageError("--{} is not a flag of `dtrain launch`. See `dtrain launch --help`.", given);
+  }
   std::vector<std::string> names;
   std::ranges::transform(matches, std::back_inserter(names),
                          [](const auto& match) { return "--" + match.first; });
@@ -62,8 +65,9 @@ CommandLine::CommandLine(std::span<const std::string> words, const os::Environme
   program_.assign(words.begin(), words.end());
   // One `--` is dropped, just before the script or just after it.
   const auto near_end = program_.begin() + std::min<ptrdiff_t>(2, std::ssize(program_));
-  if (const auto dashes = std::find(program_.begin(), near_end, "--"); dashes != near_end)
+  if (const auto dashes = std::find(program_.begin(), near_end, "--"); dashes != near_end) {
     program_.erase(dashes);
+  }
 
   read_variables(environment);
   for (const Flag& flag : launch_flags()) {
@@ -81,8 +85,9 @@ size_t CommandLine::read_flag(std::span<const std::string> words) {
   const Flag& flag = flag_named(joined ? joined->first : word);
   Value& value = values_[std::string(flag.name)];
   if (flag.value.empty()) {
-    if (joined)
+    if (joined) {
       throw UsageError("--{} is a switch and takes no value, but was given '{}'", flag.name, joined->second);
+    }
     return 1;
   }
   value.text = joined ? std::string(joined->second) : value_after(words, flag);
@@ -141,8 +146,9 @@ int CommandLine::integer(std::string_view flag, int otherwise, int lowest, int h
 
 double CommandLine::seconds(std::string_view flag, double otherwise) const {
   const auto number = has(flag) ? parse_number<double>(text(flag)) : otherwise;
-  if (!number || !std::isfinite(*number) || *number < 0)
+  if (!number || !std::isfinite(*number) || *number < 0) {
     throw error(flag, "give a number of seconds, 0 or more");
+  }
   return *number;
 }
 
@@ -157,6 +163,12 @@ UsageError CommandLine::error(std::string_view flag, std::string_view complaint)
   return value.variable.empty()
              ? UsageError("--{} {}: {}", flag, value.text, complaint)
              : UsageError("--{} {} (from {}): {}", flag, value.text, value.variable, complaint);
+}
+
+void CommandLine::require_program() const {
+  if (program_.empty()) {
+    throw UsageError("name a script or a job file to launch. See `dtrain launch --help`.");
+  }
 }
 
 std::vector<std::string> CommandLine::words() const {

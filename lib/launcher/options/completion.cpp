@@ -7,8 +7,6 @@
 namespace dtrain::options {
 namespace {
 
-constexpr std::string_view kCommands = "launch inspect status runs logs stop check store doctor";
-
 constexpr std::string_view kBash = R"(_dtrain() {{
   local word=${{COMP_WORDS[COMP_CWORD]}} choices=
   if ((COMP_CWORD == 1)); then
@@ -42,7 +40,7 @@ constexpr std::string_view kTcsh = "complete dtrain 'p/1/({commands})/' 'C/--*/(
 
 }  // namespace
 
-std::string completion_script(std::string_view shell) {
+std::string completion_script(std::string_view shell, std::span<const std::string> commands) {
   std::vector<std::string> names;
   for (const Flag& flag : launch_flags()) {
     if (!flag.group.empty()) names.push_back(fmt::format("--{}", flag.name));
@@ -51,7 +49,8 @@ std::string completion_script(std::string_view shell) {
   std::string_view script = kTcsh;
   if (shell == "bash") script = kBash;
   if (shell == "zsh") script = kZsh;
-  return fmt::format(fmt::runtime(script), fmt::arg("commands", kCommands), fmt::arg("flags", flags));
+  return fmt::format(fmt::runtime(script), fmt::arg("commands", fmt::to_string(fmt::join(commands, " "))),
+                     fmt::arg("flags", flags));
 }
 
 }  // namespace dtrain::options

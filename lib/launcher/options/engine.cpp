@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <fmt/format.h>
+
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/options/settings.hpp"
@@ -34,8 +36,9 @@ Libraries trace(const fs::path& engine, os::Environment environment) {
   for (const std::string_view line : split(listing.output, '\n')) {
     if (line.find("not found") != std::string_view::npos) {
       const bool missing = line.find("=>") != std::string_view::npos;
-      if (libraries.problem.empty())
+      if (libraries.problem.empty()) {
         libraries.problem = missing ? fmt::format("{} is missing", words(line).front()) : trim(line);
+      }
     } else if (const size_t path = line.find("libtorch_cpu.so => "); path != std::string_view::npos) {
       const size_t start = line.find("=> ") + 3;
       libraries.libtorch_folder = fs::path(line.substr(start, line.rfind(" (") - start)).parent_path();
@@ -85,8 +88,9 @@ fs::path prepare_engine(os::Environment& environment) {
   }
   const std::string found =
       libraries.libtorch_folder.empty() ? *wanted : version_of(libraries.libtorch_folder).value_or(*wanted);
-  if (found != *wanted)
+  if (found != *wanted) {
     libraries.problem = fmt::format("the one in {} is {}", libraries.libtorch_folder.native(), found);
+  }
   if (!libraries.problem.empty()) {
     throw Error(
         "the training engine was built for LibTorch {0}, and {1}. Install torch=={0} in this environment, or "

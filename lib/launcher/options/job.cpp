@@ -1,6 +1,9 @@
 #include <cmath>
 #include <limits>
 
+#include <boost/uuid/random_generator.hpp>
+#include <boost/uuid/uuid_io.hpp>
+
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/options/settings.hpp"
 #include "dtrain/launcher/os/log.hpp"
@@ -16,10 +19,7 @@ constexpr uint16_t kDynamicPort = 29400;
 constexpr uint16_t kEtcdPort = 2379;
 
 /// A version 4 UUID, which is what torchrun names a job of one node.
-std::string random_job_id() {
-  return fmt::format("{}-{}-4{}-a{}-{}", os::random_hex(8), os::random_hex(4), os::random_hex(3),
-                     os::random_hex(3), os::random_hex(12));
-}
+std::string random_job_id() { return to_string(boost::uuids::random_generator()()); }
 
 void read_node_counts(const CommandLine& line, rendezvous::Rules& rules) {
   const std::string text = line.text("nnodes", "1");
@@ -46,8 +46,9 @@ std::vector<os::Endpoint> read_endpoints(const CommandLine& line, Backend backen
   if (backend == Backend::kStatic && text.empty()) {
     const auto port = static_cast<uint16_t>(line.integer("master-port", kStaticPort, 0, 65535));
     const auto endpoint = os::parse_endpoint(line.text("master-addr", "127.0.0.1"), port);
-    if (!endpoint || endpoint->port != port)
+    if (!endpoint || endpoint->port != port) {
       throw line.error("master-addr", "give a host name or an address, with no port");
+    }
     return {*endpoint};
   }
   std::optional<uint16_t> default_port;
@@ -72,8 +73,9 @@ class Conf {
     const std::string text = line.text("rdzv-conf");
     for (const std::string_view entry : split(trim(text), ',')) {
       const auto parts = split_once(entry, '=');
-      if (!parts || trim(parts->first).empty() || trim(parts->second).empty())
+      if (!parts || trim(parts->first).empty() || trim(parts->second).empty()) {
         throw error("give KEY=VALUE,KEY=VALUE");
+      }
       values_[std::string(trim(parts->first))] = trim(parts->second);
     }
   }
@@ -147,15 +149,17 @@ job::Settings read_job(const CommandLine& line, const os::Environment& environme
   if (line.has("node-rank")) job.node_rank = line.integer("node-rank", 0, 0, rendezvous::kMaxNodes);
 
   const bool standalone = line.has("standalone");
-  if (standalone && rules.min_nodes > 1)
+  if (standalone && rules.min_nodes > 1) {
     throw line.error("nnodes", "--standalone is for one node. Drop one of the two.");
+  }
   job.backend = standalone ? Backend::kStatic : read_backend(line);
   const bool names_port = line.has("master-port") || !line.text("rdzv-endpoint").empty();
   if (standalone || (job.backend == Backend::kStatic && rules.max_nodes == 1 && !names_port)) {
     const auto named = os::parse_endpoint(line.text("local-addr", line.text("master-addr", "127.0.0.1")), 0);
-    if (!named)
+    if (!named) {
       throw line.error(line.has("local-addr") ? "local-addr" : "master-addr",
                        "give a host name or an address");
+    }
     job.endpoints = {{named->host, 0}};
     job.node_rank = 0;
     rules.max_nodes = 1;

@@ -1,5 +1,7 @@
 #include <unistd.h>
 
+#include <fmt/format.h>
+
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/options/engine.hpp"
 #include "dtrain/launcher/options/settings.hpp"
@@ -26,10 +28,6 @@ Kind kind_of(const CommandLine& line) {
   return suffix == ".yaml" || suffix == ".yml" || suffix == ".json" ? Kind::kEngine : Kind::kScript;
 }
 
-bool is_identifier(char letter) {
-  return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_';
-}
-
 }  // namespace
 
 std::string find_python(const os::Environment& environment) {
@@ -54,8 +52,7 @@ std::string find_python(const os::Environment& environment) {
 }
 
 Program read_program(const CommandLine& line, os::Environment& environment) {
-  if (line.program().empty())
-    throw UsageError("name a script or a job file to launch. See `dtrain launch --help`.");
+  line.require_program();
   Program program{.kind = kind_of(line), .name = line.program().front()};
 
   const bool is_file = program.kind != Kind::kModule && program.kind != Kind::kExecutable;
@@ -69,35 +66,15 @@ Program read_program(const CommandLine& line, os::Environment& environment) {
   if (program.kind == Kind::kEngine) program.arguments = {prepare_engine(environment)};
   program.arguments.push_back(program.name);
   if (line.has("local-rank-arg")) {
-    if (program.kind == Kind::kEngine)
+    if (program.kind == Kind::kEngine) {
       throw line.error("local-rank-arg", "the engine takes no such argument");
+    }
     program.arguments.push_back(
         fmt::format("--local{}rank=${{local_rank}}", line.text("local-rank-arg") == "dash" ? '-' : '_'));
   }
   program.arguments.insert(program.arguments.end(), line.program().begin() + 1, line.program().end());
   program.executable = os::find_program(program.arguments.front(), environment).value_or("");
   return program;
-}
-
-std::string substitute(std::string_view text, const std::map<std::string_view, std::string>& values) {
-  std::string result;
-  while (const auto parts = split_once(text, '$')) {
-    result += parts->first;
-    text = parts->second;
-    const bool braced = text.starts_with('{');
-    const std::string_view rest = text.substr(braced ? 1 : 0);
-    const std::string_view name =
-        rest.substr(0, std::ranges::find_if_not(rest, is_identifier) - rest.begin());
-    const auto value = values.find(name);
-    if (value != values.end() && (!braced || rest.substr(name.size()).starts_with('}'))) {
-      result += value->second;
-      text.remove_prefix(name.size() + (braced ? 2 : 0));
-    } else {
-      result += '$';
-      if (text.starts_with('$')) text.remove_prefix(1);
-    }
-  }
-  return result.append(text);
 }
 
 }  // namespace dtrain::options

@@ -3,69 +3,11 @@
 #include <csignal>
 
 #include "dtrain/common/text.hpp"
-#include "dtrain/launcher/os/gpus.hpp"
 #include "dtrain/launcher/os/log.hpp"
-#include "dtrain/launcher/os/resources.hpp"
 #include "dtrain/launcher/os/signal_names.hpp"
-#include "dtrain/launcher/rendezvous/roster.hpp"
 
 namespace dtrain::options {
 namespace {
-
-int usable_cpus() {
-  const int allowed = static_cast<int>(os::allowed_cpus().size());
-  return std::clamp(os::Resources().cpu_quota().value_or(allowed), 1, allowed);
-}
-
-int count_workers(const CommandLine& line, const std::vector<os::Gpu>& gpus) {
-  const std::string wanted = line.text("nproc-per-node");
-  if (wanted == "gpu" && gpus.empty()) {
-    throw line.error("nproc-per-node",
-                     "no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or give a number.");
-  }
-  if (wanted == "gpu" || wanted == "auto")
-    return gpus.empty() ? usable_cpus() : static_cast<int>(gpus.size());
-  if (wanted == "cpu") return usable_cpus();
-  if (!wanted.empty() && !parse_number<int>(wanted)) {
-    throw line.error("nproc-per-node", "give a number, or gpu (NVIDIA's), cpu or auto");
-  }
-  return line.integer("nproc-per-node", 1, 1, rendezvous::kMaxWorkersPerNode);
-}
-
-std::vector<Slot> read_slots(const CommandLine& line, const os::Environment& environment) {
-  const std::string wanted = line.text("nproc-per-node");
-  const bool ask_driver = wanted == "gpu" || wanted == "auto" || line.has("numa-binding");
-  const std::vector<os::Gpu> gpus = ask_driver ? os::visible_gpus() : std::vector<os::Gpu>();
-  std::vector<Slot> slots(count_workers(line, gpus));
-
-  const auto listed = environment.find("CUDA_VISIBLE_DEVICES");
-  const bool numbered = !gpus.empty() || line.has("virtual-local-rank");
-  const auto entries =
-      listed == environment.end() ? std::vector<std::string_view>() : split(listed->second, ',');
-  for (size_t index = 0; index < slots.size(); ++index) {
-    if (index < entries.size()) slots[index].gpu = trim(entries[index]);
-    if (listed == environment.end() && numbered) slots[index].gpu = std::to_string(index);
-  }
-  if (line.has("virtual-local-rank") && slots.back().gpu.empty()) {
-    throw UsageError("--virtual-local-rank: CUDA_VISIBLE_DEVICES={} has fewer entries than the {}",
-                     listed->second, counted(slots.size(), "worker"));
-  }
-  if (const auto name = line.find("numa-binding")) {
-    if (gpus.size() < slots.size()) {
-      throw line.error("numa-binding",
-                       fmt::format("each worker needs a GPU to be near, and there are {} for {}", gpus.size(),
-                                   counted(slots.size(), "worker")));
-    }
-    const std::map<std::string, os::NumaBinding> bindings{{"node", os::NumaBinding::kNode},
-                                                          {"socket", os::NumaBinding::kSocket},
-                                                          {"exclusive", os::NumaBinding::kExclusive},
-                                                          {"core-complex", os::NumaBinding::kCoreComplex}};
-    for (size_t index = 0; index < slots.size(); ++index) {
-      slots[index].cpus = os::cpus_near_gpu(bindings.at(*name), gpus, index, os::allowed_cpus());
-    }
-  }
-  return slots;
-}
 
 std::set<int> read_stop_signals(std::string_view names) {
   std::set<int> signals;
@@ -84,9 +26,10 @@ template <typename Number>
 std::optional<Number> number_in(const os::Environment& environment, const char* name) {
   const auto text = os::lookup(environment, name);
   const auto number = text ? parse_number<Number>(*text) : std::nullopt;
-  if (text && !number)
+  if (text && !number) {
     throw UsageError("{}={}: give a whole number from 0 to {}", name, *text,
                      std::numeric_limits<Number>::max());
+  }
   return number;
 }
 

@@ -74,7 +74,11 @@ Background::~Background() {
   const bool busy = queue_->busy;
   lock.unlock();
   queue_->changed.notify_one();
-  busy ? thread_.detach() : thread_.join();
+  if (busy) {
+    thread_.detach();
+  } else {
+    thread_.join();
+  }
 }
 
 void Background::run(std::function<void()> work, size_t bytes) {

@@ -1,12 +1,10 @@
 #include "dtrain/launcher/os/capture.hpp"
 
-#include <fcntl.h>
-
 #include <array>
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/launcher/os/keeper.hpp"
-#include "dtrain/launcher/os/terminal.hpp"
+#include "dtrain/launcher/os/pipe.hpp"
 
 namespace dtrain::os {
 
@@ -16,26 +14,22 @@ Captured capture(std::vector<std::string> arguments, const Environment& environm
   if (!program) return {.output = fmt::format("{} is not on PATH", name)};
 
   Pipe pipe = open_pipe();
-  std::vector<Launch> launches;
-  launches.push_back({.program = *program,
-                      .arguments = std::move(arguments),
-                      .environment = environment,
-                      .input = UniqueFd(::open("/dev/null", O_RDONLY | O_CLOEXEC)),
-                      .output = UniqueFd(::fcntl(pipe.writer.get(), F_DUPFD_CLOEXEC, 0)),
-                      .errors = std::move(pipe.writer)});
+  auto launches = launch_into(std::move(pipe.writer), *program, std::move(arguments), environment);
   Captured result;
   boost::asio::io_context io(1);
   WatchedFd source(io, std::move(pipe.reader));
   const std::function<void()> read = [&] {
     std::array<char, 16384> block;
     ssize_t count = 0;
-    while ((count = ::read(source.get(), block.data(), block.size())) > 0)
+    while ((count = ::read(source.get(), block.data(), block.size())) > 0) {
       result.output.append(block.data(), count);
+    }
     if (count < 0) source.when_readable(read);
   };
   Keeper keeper(io, std::move(launches), [&](const ChildEvent& event) {
-    if (event.type == ChildEvent::Type::kStartFailed)
+    if (event.type == ChildEvent::Type::kStartFailed) {
       result.output = fmt::format("cannot run {}: {}", name, error_text(event.error));
+    }
     if (event.type == ChildEvent::Type::kExited) result.succeeded = event.status == 0;
     if (event.type != ChildEvent::Type::kStarted) io.stop();
   });

@@ -1,5 +1,7 @@
 #include "dtrain/launcher/os/endpoint.hpp"
 
+#include <fmt/format.h>
+
 #include "dtrain/common/text.hpp"
 
 namespace dtrain::os {

@@ -9,7 +9,7 @@
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
-#include "dtrain/launcher/os/terminal.hpp"
+#include "dtrain/launcher/os/pipe.hpp"
 
 namespace dtrain::os {
 namespace {
@@ -27,8 +27,9 @@ bool call(void* driver, const char* name, Arguments... arguments) {
 std::string ask_driver() {
   void* driver = ::dlopen("libcuda.so.1", RTLD_NOW);
   int count = 0;
-  if (driver == nullptr || !call(driver, "cuInit", 0U) || !call(driver, "cuDeviceGetCount", &count))
+  if (driver == nullptr || !call(driver, "cuInit", 0U) || !call(driver, "cuDeviceGetCount", &count)) {
     return {};
+  }
   std::string lines;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     constexpr int kSize = 128;

@@ -3,8 +3,6 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include <chrono>
-
 #include <fmt/ranges.h>
 
 #include "dtrain/common/error.hpp"
@@ -62,18 +60,6 @@ Command::Command(std::vector<std::string> arguments, const Environment& environm
 
 void Command::execute(const std::string& program) const {
   ::execve(program.c_str(), pointers_.data(), &pointers_[first_variable_]);
-}
-
-std::string random_hex(size_t digits) {
-  std::vector<unsigned char> bytes((digits + 1) / 2);
-  if (::getentropy(bytes.data(), bytes.size()) != 0) throw Error("cannot get random bytes: {}", error_text());
-  std::string text = fmt::format("{:02x}", fmt::join(bytes, ""));
-  text.resize(digits);
-  return text;
-}
-
-double monotonic_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 }  // namespace dtrain::os

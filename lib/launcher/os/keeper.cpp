@@ -1,5 +1,6 @@
 #include "dtrain/launcher/os/keeper.hpp"
 
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 
@@ -43,6 +44,18 @@ void kill_orphans(pid_t dead_keeper, uint64_t since_ticks) {
 }
 
 }  // namespace
+
+std::vector<Launch> launch_into(UniqueFd output, std::string program, std::vector<std::string> arguments,
+                                const Environment& environment) {
+  std::vector<Launch> launches;
+  launches.push_back({.program = std::move(program),
+                      .arguments = std::move(arguments),
+                      .environment = environment,
+                      .input = UniqueFd(::open("/dev/null", O_RDONLY | O_CLOEXEC)),
+                      .output = UniqueFd(::fcntl(output.get(), F_DUPFD_CLOEXEC, 0)),
+                      .errors = std::move(output)});
+  return launches;
+}
 
 Keeper::Keeper(boost::asio::io_context& io, std::vector<Launch> launches,
                std::function<void(ChildEvent)> on_event)

@@ -17,6 +17,8 @@
 
 #include <fmt/format.h>
 
+#include "dtrain/common/clock.hpp"
+
 namespace dtrain::os {
 namespace {
 

@@ -1,33 +1,10 @@
 #include "dtrain/launcher/os/line_socket.hpp"
 
-#include <fcntl.h>
-#include <sys/un.h>
+#include <sys/socket.h>
 
 #include <array>
 
-#include <fmt/format.h>
-
 namespace dtrain::os {
-namespace {
-
-UniqueFd open_unix(const std::filesystem::path& name, int (*attach)(int, const sockaddr*, socklen_t)) {
-  std::string text = name;
-  UniqueFd folder;
-  if (text.starts_with('@')) {
-    text[0] = '\0';
-  } else {  // An address holds 108 bytes, so reach the file through its folder's descriptor.
-    folder.reset(::open(name.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
-    if (!folder) return {};
-    text = fmt::format("/proc/self/fd/{}/{}", folder.get(), name.filename().native());
-  }
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const size_t size = offsetof(sockaddr_un, sun_path) + text.copy(address.sun_path, sizeof address.sun_path);
-  UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  if (!socket || attach(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0) return {};
-  return socket;
-}
-
-}  // namespace
 
 LineSocket::LineSocket(boost::asio::io_context& io, UniqueFd socket, size_t max_line_bytes)
     : socket_(io, std::move(socket)), max_line_bytes_(max_line_bytes) {}
@@ -114,40 +91,6 @@ void LineSocket::close(int error) {
   socket_.close();
   output_.clear();
   if (handlers_.on_close) handlers_.on_close(error);
-}
-
-Listener::Listener(boost::asio::io_context& io, UniqueFd socket, std::function<void(UniqueFd)> on_connection)
-    : socket_(io, std::move(socket)), retry_(io), on_connection_(std::move(on_connection)) {
-  watch();
-}
-
-void Listener::drain() {
-  while (UniqueFd connection{::accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-    on_connection_(std::move(connection));
-  }
-}
-
-void Listener::watch() {
-  socket_.when_readable([this] {
-    drain();
-    // Out of descriptors, the socket stays readable, and watching it at once would spin.
-    errno == EAGAIN ? watch() : retry_.set(0.1, [this] { watch(); });
-  });
-}
-
-UniqueFd listen_unix(const std::filesystem::path& name) {
-  UniqueFd socket = open_unix(name, ::bind);
-  if (!socket || ::listen(socket.get(), SOMAXCONN) != 0) return {};
-  return socket;
-}
-
-UniqueFd connect_unix(const std::filesystem::path& name) { return open_unix(name, ::connect); }
-
-ucred peer_credentials(int socket) {
-  ucred peer{.pid = 0, .uid = static_cast<uid_t>(-1)};
-  socklen_t size = sizeof peer;
-  ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-  return peer;
 }
 
 }  // namespace dtrain::os

@@ -6,6 +6,7 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/base_sink.h>
 
+#include "dtrain/common/environment.hpp"
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
 
@@ -35,8 +36,7 @@ class Sink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
 
 spdlog::logger make_logger() {
   spdlog::logger logger("dtrain", std::make_shared<Sink>());
-  const char* wanted = std::getenv("LOGLEVEL");
-  const auto level = spdlog::level::from_str(to_lower(wanted == nullptr ? "" : wanted));
+  const auto level = spdlog::level::from_str(to_lower(variable("LOGLEVEL")));
   // An unknown name reads as `off`. Errors are always shown.
   logger.set_level(level == spdlog::level::off ? spdlog::level::info : std::min(level, spdlog::level::err));
   return logger;

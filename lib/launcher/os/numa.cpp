@@ -3,6 +3,7 @@
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/files.hpp"
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/os/gpus.hpp"
 #include "dtrain/launcher/os/resources.hpp"

@@ -10,6 +10,8 @@
 #include <filesystem>
 #include <map>
 
+#include <fmt/format.h>
+
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
 

@@ -1,9 +1,6 @@
 #include "dtrain/launcher/os/resources.hpp"
 
-#include <fcntl.h>
 #include <sched.h>
-
-#include <array>
 
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
@@ -94,8 +91,9 @@ std::optional<int> Resources::cpu_quota() const {
 
 uint64_t Resources::memory_limit_bytes() const {
   uint64_t limit = field_in(root_ / "proc/meminfo", "MemTotal:").value_or(0) * 1024;
-  for (const fs::path& group : memory_groups_)
+  for (const fs::path& group : memory_groups_) {
     limit = std::min(limit, memory_limit_of(group).value_or(limit));
+  }
   return limit;
 }
 
@@ -137,28 +135,6 @@ std::vector<int> parse_cpu_list(std::string_view text) {
     for (int cpu = parse_number<int>(first).value_or(0); cpu <= end; ++cpu) cpus.push_back(cpu);
   }
   return cpus;
-}
-
-KernelLog::KernelLog() : log_(::open("/dev/kmsg", O_RDONLY | O_NONBLOCK | O_CLOEXEC)) {
-  ::lseek(log_.get(), 0, SEEK_END);
-}
-
-const std::vector<std::string>& KernelLog::faults() {
-  constexpr size_t kMostFaults = 32;
-  std::array<char, 8192> record;
-  while (faults_.size() < kMostFaults) {
-    const ssize_t size = ::read(log_.get(), record.data(), record.size());
-    if (size < 0 && errno == EPIPE) continue;  // Older records were overwritten.
-    if (size <= 0) break;
-    std::string_view line(record.data(), size);
-    line = line.substr(0, line.find('\n'));
-    line.remove_prefix(line.find(';') + 1);
-    if (line.find("NVRM: Xid") != std::string_view::npos ||
-        line.find("Killed process") != std::string_view::npos) {
-      faults_.emplace_back(line);
-    }
-  }
-  return faults_;
 }
 
 }  // namespace dtrain::os

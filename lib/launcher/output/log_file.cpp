@@ -44,9 +44,10 @@ void LogFile::append(std::string_view text) {
 }
 
 void LogFile::write(std::string_view text) {
-  if (!file_)
+  if (!file_) {
     file_.reset(
         ::open(segment_path(path_, segment_).c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  }
   written_ += text.size();
   if ((file_ && write_all(file_.get(), text)) || !on_error_) return;
   std::exchange(on_error_, nullptr)(fmt::format("cannot write {}: {}", path_.native(), error_text()));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "dtrain/common/clock.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/os/host.hpp"
 #include "dtrain/launcher/os/terminal.hpp"
@@ -99,7 +100,7 @@ void Stream::store(const std::shared_ptr<const std::string>& bytes) {
   route_.disk->run(
       [bytes, exact = route_.exact, kept = route_.kept, thinner = thinner_] {
         if (exact) exact->append(*bytes);
-        if (kept) kept->append(thinner->feed(*bytes, os::monotonic_seconds()));
+        if (kept) kept->append(thinner->feed(*bytes, monotonic_seconds()));
       },
       bytes->size());
 }
@@ -154,8 +155,9 @@ void Stream::filter(std::string_view lines) {
     if (std::ranges::any_of(route_.filters, occurs)) matches.append(route_.prefix).append(line) += '\n';
   }
   const size_t size = matches.size();
-  if (size > 0)
+  if (size > 0) {
     route_.disk->run([file = route_.filtered, matches = std::move(matches)] { file->append(matches); }, size);
+  }
 }
 
 void Stream::flush() {

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "dtrain/common/overloaded.hpp"
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/report/text.hpp"
 
 namespace dtrain::rendezvous {
@@ -57,7 +58,11 @@ void Coordinator::receive(const NodeId& from, Up message, double now) {
                    if (leave.whole_job) stop_request_ = leave;
                  },
                  [&](Query& query) {
-                   attempt_ ? attempt_->query(from, query) : turn_.send({from}, Answer{query.id});
+                   if (attempt_) {
+                     attempt_->query(from, query);
+                   } else {
+                     turn_.send({from}, Answer{query.id});
+                   }
                  },
              },
              message);
@@ -106,7 +111,7 @@ void Coordinator::welcome(Node& node) {
   if (member) {
     attempt_->remind(id);
   } else if (attempt_ && attempt_->full()) {
-    turn_.send({id}, Notice{"the job has all its nodes; this one waits as a spare"});
+    turn_.send({id}, Notice{kSpareNotice});
   }
 }
 
@@ -117,8 +122,9 @@ void Coordinator::on_ready(Node& node, Ready ready) {
     turn_.send(roster_.ids(), Ended{history_.back()});
   }
   adopt(ready.past, turn_.now);
-  if (!node.last_rank && !attempt_ && ready.past.attempts == job_.attempts)
+  if (!node.last_rank && !attempt_ && ready.past.attempts == job_.attempts) {
     node.last_rank = ready.last_node_rank;
+  }
   if (!ready.unhealthy.empty() && node.unhealthy.empty() && !rules_.fixed_ranks) {
     notify(fmt::format("{} is set aside: its health check {}", node.join.host, ready.unhealthy));
   }
@@ -132,7 +138,7 @@ void Coordinator::fell_silent(const NodeId& id, double now) {
   node->silent_since = now;
   if (attempt_ && attempt_->needs(id) && !attempt_->stopping() && !(restarts_left() && enough_nodes())) {
     notify(fmt::format("{} is not answering. The workers keep running; it has {} to return.", node->join.host,
-                       report::duration_text(rules_.join_timeout)));
+                       duration_text(rules_.join_timeout)));
   }
 }
 

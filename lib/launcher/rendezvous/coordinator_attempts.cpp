@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/rendezvous/coordinator.hpp"
 #include "dtrain/launcher/report/text.hpp"
 
@@ -37,7 +38,11 @@ void Coordinator::gather() {
     }
   }
   const std::vector<const Node*> nodes = roster_.choose(rules_);
-  may_start(nodes.size()) ? start(nodes) : wait_for_nodes();
+  if (may_start(nodes.size())) {
+    start(nodes);
+  } else {
+    wait_for_nodes();
+  }
 }
 
 bool Coordinator::may_start(size_t ready) {
@@ -51,8 +56,9 @@ bool Coordinator::may_start(size_t ready) {
   const auto awaited = [&](const Node& node) {
     return node.reachable() && !node.leave && !node.ready && (!full || node.last_rank);
   };
-  if (roster_.count(awaited) > 0 && !turn_.reached(*gathering_.enough_since + rules_.join_timeout))
+  if (roster_.count(awaited) > 0 && !turn_.reached(*gathering_.enough_since + rules_.join_timeout)) {
     return false;
+  }
   const bool all_here = roster_.count([](const Node& node) { return node.ready; }) >= gathering_.expected;
   return (all_here || turn_.reached(*gathering_.enough_since + gathering_.last_call)) &&
          turn_.reached(gathering_.not_before);
@@ -62,7 +68,7 @@ void Coordinator::wait_for_nodes() {
   if (!gathering_.enough_since && turn_.reached(gathering_.since + rules_.join_timeout)) {
     const auto& cause = history_.empty() ? std::nullopt : history_.back().diagnosis.root_cause;
     finish({.exit_code = cause ? cause->exit_code : 1,
-            .reason = fmt::format("gave up after {}: {}", report::duration_text(rules_.join_timeout),
+            .reason = fmt::format("gave up after {}: {}", duration_text(rules_.join_timeout),
                                   roster_.attendance(rules_))});
     return;
   }
@@ -73,7 +79,7 @@ void Coordinator::wait_for_nodes() {
     gathering_.next_notice = turn_.now + kNoticeIntervalSeconds;
     const double left = gathering_.enough_since ? *gathering_.enough_since + gathering_.last_call - turn_.now
                                                 : gathering_.since + rules_.join_timeout - turn_.now;
-    notify(fmt::format("waiting up to {} for nodes: {}", report::duration_text(left), gathering_.attendance));
+    notify(fmt::format("waiting up to {} for nodes: {}", duration_text(left), gathering_.attendance));
   }
 }
 
@@ -93,8 +99,7 @@ void Coordinator::start(const std::vector<const Node*>& nodes) {
     }
     node.last_rank.reset();
   }
-  if (!spares.empty())
-    turn_.send(std::move(spares), Notice{"the job has all its nodes; this one waits as a spare"});
+  if (!spares.empty()) turn_.send(std::move(spares), Notice{kSpareNotice});
   for (int rank = 0; const Node* node : nodes) roster_.find(node->join.node)->last_rank = rank++;
 }
 
@@ -152,7 +157,7 @@ const Node* Coordinator::newcomer() {
 }
 
 void Coordinator::conclude() {
-  const bool succeeded = !attempt_->stopping();
+  const bool succeeded = attempt_->ended_well();
   const bool progressed = attempt_->progressed();
   const Node* leaving = succeeded ? nullptr : leaver();
   report::Attempt record = attempt_->conclude();
@@ -162,8 +167,9 @@ void Coordinator::conclude() {
     // Whatever ranks did as their peers were stopped, the resize is the reason.
     record.diagnosis = {.stopped = record.diagnosis.stopped};
   }
-  if (leaving != nullptr && rules_.max_nodes > 1)
+  if (leaving != nullptr && rules_.max_nodes > 1) {
     record.note = fmt::format("{} was told to stop", leaving->join.host);
+  }
 
   const auto verdict = succeeded ? Verdict{Outcome::kSucceeded, 0} : judge(record, leaving);
   if (cause) hold_against(*cause);
@@ -183,7 +189,7 @@ void Coordinator::conclude() {
   gathering_ = {.since = turn_.now, .not_before = turn_.now + backoff, .next_notice = turn_.now};
   if (backoff >= 1) {
     notify(fmt::format("{} attempts in a row failed before making progress; waiting {}", fruitless_attempts_,
-                       report::duration_text(backoff)));
+                       duration_text(backoff)));
   }
 }
 

@@ -16,11 +16,6 @@ constexpr double kSurveySeconds = 1.5;
 constexpr double kProgressSeconds = 60;
 constexpr int64_t kProgressCollectives = 10;
 
-bool has_failed(const report::RankEvidence& rank) {
-  return !rank.start_error.empty() || rank.exception ||
-         (rank.exit && (rank.exit->code | rank.exit->signal) != 0);
-}
-
 bool has_progressed(const report::RankEvidence& rank) {
   const auto far = [](const channel::Collective& last) { return last.sequence >= kProgressCollectives; };
   return rank.progress || (rank.sample && std::ranges::any_of(rank.sample->collectives, far));
@@ -64,6 +59,11 @@ LiveAttempt::LiveAttempt(Turn& turn, Rules rules, const Past& job, const std::ve
 
 bool LiveAttempt::needs(const NodeId& node) const {
   return has(node) && !members_[index_.at(node)].succeeded;
+}
+
+bool LiveAttempt::ended_well() const {
+  return !stopping() ||
+         std::cmp_equal(count_ranks(evidence_, &report::RankEvidence::succeeded), record_.world_size);
 }
 
 bool LiveAttempt::all_stopped() const {
@@ -167,7 +167,8 @@ std::optional<report::Diagnosis> LiveAttempt::examine() {
   const auto is_lost = [](const report::NodeEvidence& node) { return !node.lost.empty(); };
   const bool certain = evidence_.waited_seconds > 0 || std::ranges::any_of(evidence_.nodes, is_lost) ||
                        std::ranges::any_of(members_, &Member::stopped);
-  const size_t failures = count_ranks(evidence_, has_failed);
+  const size_t failures = count_ranks(evidence_, &report::RankEvidence::failed);
+  if (failures == 0) failures_ = 0;  // A rank that raised has gone on to exit with 0.
   if (!certain && failures == 0) return std::nullopt;
   report::Diagnosis diagnosis = report::diagnose(evidence_);
   if (!certain && !heard_enough(diagnosis.confidence, failures)) return std::nullopt;
@@ -182,7 +183,7 @@ bool LiveAttempt::heard_enough(report::Confidence confidence, size_t failures) {
     case report::Confidence::kCertain:
       return true;
     case report::Confidence::kLikely:
-      return count_ranks(evidence_, [](const auto& rank) { return !rank.exit && !has_failed(rank); }) == 0 ||
+      return count_ranks(evidence_, [](const auto& rank) { return !rank.exit && !rank.failed(); }) == 0 ||
              turn_.reached(last_failure_ + kSettleSeconds);
     case report::Confidence::kOpen:
       if (surveyed_for_.insert(Purpose::kFailure).second) open_survey(Purpose::kFailure, true);

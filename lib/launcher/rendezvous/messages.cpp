@@ -27,8 +27,9 @@ DTRAIN_JSON(Handover, successor, address)
 
 report::NodeEvidence Seat::blank_evidence() const {
   report::NodeEvidence node{.host = host, .node_rank = node_rank};
-  for (int local = 0; local < workers; ++local)
+  for (int local = 0; local < workers; ++local) {
     node.ranks.push_back({.rank = first_rank + local, .local_rank = local});
+  }
   return node;
 }
 

@@ -6,7 +6,7 @@
 
 #include <fmt/ranges.h>
 
-#include "dtrain/common/text.hpp"
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/report/text.hpp"
 
 namespace dtrain::rendezvous {
@@ -120,12 +120,8 @@ std::string Roster::attendance(const Rules& rules) const {
   }
   const int joined = static_cast<int>(names.size());
   std::ranges::sort(names);
-  if (names.size() > kMostNames) {
-    names.resize(kMostNames);
-    names.emplace_back("…");
-  }
   std::string text =
-      fmt::format("{} of {} nodes joined ({})", joined, nodes_flag(rules), fmt::join(names, ", "));
+      fmt::format("{} of {} nodes joined ({})", joined, nodes_flag(rules), some_of(names, kMostNames));
 
   std::vector<int> missing;
   for (size_t rank = 0; rank < present.size(); ++rank) {

@@ -7,6 +7,8 @@
 #include <fmt/format.h>
 
 #include "dtrain/common/error.hpp"
+#include "dtrain/common/phrases.hpp"
+#include "dtrain/launcher/os/signal_names.hpp"
 #include "dtrain/launcher/report/text.hpp"
 #include "strings.hpp"
 #include "traceback.hpp"
@@ -17,16 +19,18 @@ namespace {
 
 std::string indent(std::string_view text) {
   std::string result;
-  for (const std::string_view line : lines_of(text))
+  for (const std::string_view line : lines_of(text)) {
     result += line.empty() ? "\n" : fmt::format("    {}\n", printable(line));
+  }
   return result;
 }
 
 /// Thread addresses differ between processes that are at the same place.
 std::string without_addresses(std::string_view stack) {
   std::string result;
-  for (const std::string_view line : lines_of(stack))
+  for (const std::string_view line : lines_of(stack)) {
     result.append(contains(line, "hread 0x") ? "Thread" : line).push_back('\n');
+  }
   return result;
 }
 
@@ -93,9 +97,10 @@ std::string rank_text(const Attempt& attempt, const NodeEvidence& node, const Ra
 }  // namespace
 
 std::string state_text(const RankEvidence& rank) {
-  if (rank.exit)
+  if (rank.exit) {
     return rank.exit->signal != 0 ? "died of " + os::signal_name(rank.exit->signal)
                                   : fmt::format("exited with code {}", rank.exit->code);
+  }
   if (rank.exception) return "raised an exception";
   if (std::tolower(rank.process_state) == 't') return "suspended";
   if (rank.process_state == 'D') return "stuck in the kernel";
@@ -169,8 +174,9 @@ std::string folded_stacks(const Evidence& evidence) {
   // The odd ones out come last, where a terminal shows them.
   std::ranges::stable_sort(folds, std::greater(), [](const Fold& fold) { return fold.ranks.size(); });
   std::string text;
-  for (const Fold& fold : folds)
+  for (const Fold& fold : folds) {
     text += fmt::format("{}{}: {}", text.empty() ? "" : "\n", name_ranks(fold.ranks), fold.text);
+  }
   return text;
 }
 

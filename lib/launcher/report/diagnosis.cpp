@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/report/text.hpp"
 #include "finding.hpp"
 #include "strings.hpp"
@@ -26,10 +27,6 @@ constexpr size_t kHostsShown = 4;
 
 size_t count(const Findings& findings, Role role) {
   return std::ranges::count(findings, role, &Finding::role);
-}
-
-bool ended_well(const RankEvidence& rank) {
-  return rank.exit && rank.exit->code == 0 && rank.exit->signal == 0 && !rank.stop_time;
 }
 
 std::string likeness(const Cause& failure) {
@@ -105,8 +102,9 @@ std::vector<Cause> causes_among(const Findings& findings, Predicate predicate) {
       continue;
     }
     // Too many to show one by one; their ranks are still named.
-    if (causes.size() == kOtherCauses + 1)
+    if (causes.size() == kOtherCauses + 1) {
       causes.push_back({.message = "other failures, each of its own kind"});
+    }
     for (const Finding* finding : group) causes.back().ranks.push_back(finding->number());
   }
   if (!causes.empty()) std::ranges::sort(causes.back().ranks);
@@ -126,18 +124,15 @@ std::vector<int> ranks_where(const Findings& findings, Predicate predicate) {
 std::optional<Cause> lost_nodes(const Evidence& evidence, const Findings& findings) {
   std::vector<std::string> losses;
   for (const NodeEvidence& node : evidence.nodes) {
-    if (!node.lost.empty())
+    if (!node.lost.empty()) {
       losses.push_back(fmt::format("node {} ({}) was lost: {}", node.node_rank, node.host, node.lost));
+    }
   }
   if (losses.empty()) return std::nullopt;
-  if (const size_t total = losses.size(); total > kHostsShown) {
-    losses.resize(kHostsShown);
-    losses.push_back(fmt::format("and {} more", total - kHostsShown));
-  }
   return Cause{
       .kind = Kind::kNodeLost,
       .ranks = ranks_where(findings, [](const Finding& finding) { return !finding.node->lost.empty(); }),
-      .message = fmt::format("{}", fmt::join(losses, "; ")),
+      .message = some_of(losses, kHostsShown, "; "),
       .hint = std::string(hint_for(Situation::kNodeLost)),
       .exit_code = 128 + SIGKILL};
 }
@@ -170,8 +165,9 @@ std::vector<Cause> find_causes(const Evidence& evidence, const Findings& finding
     const bool killed = failure.kind == Kind::kSignal && failure.exit_code == 128 + SIGKILL;
     return !preempted || (failure.kind != Kind::kExitCode && !killed);
   });
-  if (std::optional<Cause> lost = lost_nodes(evidence, findings); lost && !preempted)
+  if (std::optional<Cause> lost = lost_nodes(evidence, findings); lost && !preempted) {
     causes.insert(causes.begin(), *std::move(lost));
+  }
   if (!causes.empty()) return causes;
   if (preempted) return {*preempted};
   causes = causes_among(findings, [](const Finding& finding) { return finding.role == Role::kTerminated; });
@@ -243,7 +239,7 @@ Diagnosis diagnose(const Evidence& evidence) {
     for (const RankEvidence& rank : node.ranks) findings.push_back(examine(node, rank));
   }
   const bool succeeded =
-      std::ranges::all_of(findings, [](const Finding& finding) { return ended_well(*finding.rank); });
+      std::ranges::all_of(findings, [](const Finding& finding) { return finding.rank->succeeded(); });
   Diagnosis diagnosis;
   std::vector<Cause> causes =
       succeeded || stopped_by_user ? std::vector<Cause>() : find_causes(evidence, findings);

@@ -5,6 +5,8 @@
 
 #include <fmt/format.h>
 
+#include "dtrain/common/phrases.hpp"
+#include "dtrain/launcher/os/signal_names.hpp"
 #include "strings.hpp"
 #include "traceback.hpp"
 
@@ -20,11 +22,11 @@ constexpr size_t kLastWordsBytes = 2048;
 
 /// The signal that ended the worker's program, which may have run under a shell. 0 if none did.
 int fatal_signal(const RankEvidence& rank) {
-  if (const int crash = signal_named_in(first_line(rank.crash_stack))) return crash;
+  if (const int crash = os::signal_named_in(first_line(rank.crash_stack))) return crash;
   if (!rank.exit) return 0;
   const int passed_on = rank.exit->code - 128;
-  if (passed_on <= 0 || signal_words(passed_on).empty()) return rank.exit->signal;
-  const bool reported = contains(tail_of(rank.stderr_tail, kLastWordsBytes), signal_words(passed_on));
+  if (passed_on <= 0 || os::signal_words(passed_on).empty()) return rank.exit->signal;
+  const bool reported = contains(tail_of(rank.stderr_tail, kLastWordsBytes), os::signal_words(passed_on));
   return reported || passed_on == SIGTERM ? passed_on : 0;
 }
 
@@ -139,14 +141,15 @@ void read_signal(Finding& finding, int signal) {
                                                .message = os::signal_name(signal),
                                                .traceback = without_probe(finding.rank->crash_stack),
                                                .exit_code = 128 + signal});
-  if (!signal_words(signal).empty()) cause.message += fmt::format(" ({})", signal_words(signal));
+  if (!os::signal_words(signal).empty()) cause.message += fmt::format(" ({})", os::signal_words(signal));
   if (signal == SIGKILL && node.oom_kills > 0) {
     cause.message = "SIGKILL from the kernel's OOM killer: out of memory";
     blame_oom_killer(cause, node, *finding.rank);
   } else if (signal == SIGKILL) {
     // Without the limit, the counters were not read either, as for a saved log.
-    if (node.memory_limit_bytes > 0)
+    if (node.memory_limit_bytes > 0) {
       cause.evidence.emplace_back("it came from another process, not from dtrain");
+    }
     if (node.memory_limit_bytes == 0) cause.hint = hint_for(Situation::kKilledFromOutside);
   } else if (signal == SIGBUS) {
     cause.hint = hint_for(Situation::kBusError);
@@ -242,8 +245,9 @@ Finding examine(const NodeEvidence& node, const RankEvidence& rank) {
     finding.meaning = Meaning::kNone;
     read_dying_words(finding);
   }
-  if (finding.failure && finding.role == Role::kCulprit)
+  if (finding.failure && finding.role == Role::kCulprit) {
     add_kernel_lines(*finding.failure, node, /*about_gpu=*/true);
+  }
   return finding;
 }
 

@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/report/text.hpp"
 #include "strings.hpp"
 #include "wording.hpp"
@@ -116,8 +117,9 @@ std::vector<Bar> bars_of(const Attempt& attempt, double seconds) {
     const std::string_view part = part_played(attempt.diagnosis, rank);
     if (grouped && attempt.abridged && part == "fine") continue;  // Its lists are cut short.
     auto bar = grouped ? std::ranges::find(bars, part, &Bar::part) : bars.end();
-    if (bar == bars.end())
+    if (bar == bars.end()) {
       bar = bars.insert(bar, {.part = part, .seconds = ends.contains(rank) ? ends[rank] : seconds});
+    }
     bar->ranks.push_back(rank);
   }
   return bars;

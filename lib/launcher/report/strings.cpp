@@ -10,32 +10,6 @@
 namespace dtrain::report {
 namespace {
 
-struct SignalText {
-  int number;
-  std::string_view words;
-};
-
-constexpr auto kSignals = std::to_array<SignalText>({
-    {SIGSEGV, "Segmentation fault"},
-    {SIGABRT, "Aborted"},
-    {SIGBUS, "Bus error"},
-    {SIGILL, "Illegal instruction"},
-    {SIGFPE, "Floating point exception"},
-    {SIGKILL, "Killed"},
-    {SIGTERM, "Terminated"},
-    {SIGINT, "Interrupt"},
-    {SIGHUP, "Hangup"},
-    {SIGQUIT, "Quit"},
-    {SIGPIPE, "Broken pipe"},
-    {SIGALRM, "Alarm clock"},
-    {SIGTRAP, "Trace/breakpoint trap"},
-    {SIGSYS, "Bad system call"},
-    {SIGUSR1, "User defined signal 1"},
-    {SIGUSR2, "User defined signal 2"},
-    {SIGXCPU, "CPU time limit exceeded"},
-    {SIGXFSZ, "File size limit exceeded"},
-});
-
 std::string_view last_drawing(std::string_view line) {
   while (line.ends_with('\r')) line.remove_suffix(1);
   return line.substr(line.rfind('\r') + 1);
@@ -99,12 +73,6 @@ std::vector<int> listed_numbers(std::string_view text) {
   return numbers;
 }
 
-bool skip(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
-
 size_t escape_length(std::string_view text) {
   if (text.starts_with("\x1b[")) {
     const auto* end = std::find_if(text.begin() + 2, text.end(), [](char c) { return c < ' ' || c > '?'; });
@@ -142,28 +110,6 @@ std::string without_numbers(std::string_view text) {
     result += '#';
   }
   return result;
-}
-
-std::string bytes_text(uint64_t bytes) {
-  auto amount = static_cast<double>(bytes) / 1024;
-  for (const char* unit : {"KiB", "MiB", "GiB"}) {
-    if (amount < 1000) return fmt::format("{:.3g} {}", amount, unit);
-    amount /= 1024;
-  }
-  return fmt::format("{:.3g} TiB", amount);
-}
-
-std::string_view signal_words(int number) {
-  const auto* found = std::ranges::find(kSignals, number, &SignalText::number);
-  return found == kSignals.end() ? "" : found->words;
-}
-
-int signal_named_in(std::string_view text) {
-  if (text.empty()) return 0;
-  for (const SignalText& signal : kSignals) {
-    if (contains(text, os::signal_name(signal.number)) || contains(text, signal.words)) return signal.number;
-  }
-  return contains(text, "Floating-point exception") ? SIGFPE : 0;
 }
 
 }  // namespace dtrain::report

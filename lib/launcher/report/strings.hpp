@@ -9,13 +9,9 @@
 #include <vector>
 
 #include "dtrain/common/text.hpp"
-#include "dtrain/launcher/os/signal_names.hpp"
 
 namespace dtrain::report {
 
-inline bool contains(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
 inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 /// Without their line ends. Of a line that a progress bar redrew, only the last drawing.
@@ -29,8 +25,6 @@ std::string_view after(std::string_view text, std::string_view marker, std::stri
 std::optional<int64_t> leading_number(std::string_view text);
 /// The numbers of a list such as "0-3, 7" at the start of the text.
 std::vector<int> listed_numbers(std::string_view text);
-/// Moves past `prefix` if the text starts with it.
-bool skip(std::string_view& text, std::string_view prefix);
 
 /// The length of the colour or cursor code that `text` starts with, or 0.
 size_t escape_length(std::string_view text);
@@ -41,13 +35,5 @@ std::string shortened(std::string_view text, size_t limit);
 std::string_view tail_of(std::string_view text, size_t limit);
 /// Equal for texts that differ only in their numbers.
 std::string without_numbers(std::string_view text);
-
-/// "512 KiB", "1.5 GiB".
-std::string bytes_text(uint64_t bytes);
-
-/// "Segmentation fault": the words that shells and Python use.
-std::string_view signal_words(int number);
-/// The signal whose name or words appear in the text, or 0.
-int signal_named_in(std::string_view text);
 
 }  // namespace dtrain::report

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/report/text.hpp"
 #include "finding.hpp"
 #include "strings.hpp"
@@ -93,7 +94,11 @@ void add_failure(Screen& screen, const Report& report, const Attempt& attempt) {
   const Diagnosis& diagnosis = attempt.diagnosis;
   const Cause& cause = *diagnosis.root_cause;
   screen.row("Root cause", title_of(cause, attempt.nodes), kBold);
-  cause.permanent ? add_mistakes(screen, cause.message) : add_message(screen, cause.message);
+  if (cause.permanent) {
+    add_mistakes(screen, cause.message);
+  } else {
+    add_message(screen, cause.message);
+  }
   add_frames(screen, cause, kFrames);
   add_evidence(screen, cause);
   const std::vector<Cause>& others = diagnosis.other_causes;
@@ -101,8 +106,9 @@ void add_failure(Screen& screen, const Report& report, const Attempt& attempt) {
     screen.row("Also", headline(others[index], attempt.nodes));
     add_frames(screen, others[index], 1);
   }
-  if (others.size() > kOtherCausesShown)
+  if (others.size() > kOtherCausesShown) {
     screen.row("Also", fmt::format("{} more", others.size() - kOtherCausesShown));
+  }
   screen.row("Then", aftermath(report, diagnosis));
   screen.row("Hint", cause.hint);
 }
@@ -112,8 +118,9 @@ void add_first_failure(Screen& screen, const Report& report, const Attempt& last
   const Attempt& first = *std::ranges::find_if(
       report.attempts, [](const Attempt& attempt) { return attempt.diagnosis.root_cause.has_value(); });
   if (without_numbers(first.diagnosis.root_cause->message) ==
-      without_numbers(last.diagnosis.root_cause->message))
+      without_numbers(last.diagnosis.root_cause->message)) {
     return;
+  }
   screen.row("Earlier", fmt::format("in attempt {}, {}", first.attempt + 1,
                                     headline(*first.diagnosis.root_cause, first.nodes)));
 }
@@ -131,8 +138,9 @@ const Attempt* last_failure(const Report& report) {
 std::string outcome_text(const Report& report) {
   if (report.from_log) {
     if (report.outcome == Outcome::kFailed) return fmt::format("{} shows a failed job", report.run);
-    if (report.outcome == Outcome::kStopped)
+    if (report.outcome == Outcome::kStopped) {
       return fmt::format("{} shows a job that was stopped", report.run);
+    }
     return fmt::format("{} shows no failure{}", report.run,
                        last_failure(report) ? " in its last attempt" : "");
   }

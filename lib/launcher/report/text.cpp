@@ -115,14 +115,6 @@ std::string name_ranks(const std::vector<int>& ranks) {
   return fmt::format("rank{} {}{}", sorted.size() == 1 ? "" : "s", fmt::join(ranges, ", "), rest);
 }
 
-std::string duration_text(double seconds) {
-  if (seconds < 9.95) return fmt::format("{:.1f}s", std::max(seconds, 0.0));
-  const auto whole = std::llround(std::min(seconds, 1e12));
-  if (whole < 60) return fmt::format("{}s", whole);
-  if (whole < 3600) return fmt::format("{}m{:02}s", whole / 60, whole % 60);
-  return fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
-}
-
 std::string printable(std::string_view text) {
   std::string result;
   result.reserve(text.size());
@@ -132,8 +124,8 @@ std::string printable(std::string_view text) {
     if (length > 1 || text.starts_with("\r\n")) {
       // Dropped.
     } else if (byte == 0xC2 && text.size() > 1 && (static_cast<unsigned char>(text[1]) & 0xE0U) == 0x80) {
-      result += fmt::format("\\x{:02x}",
-                            static_cast<unsigned char>(text[1]));  // Terminals obey U+0080 to U+009F too.
+      // Terminals obey U+0080 to U+009F too.
+      result += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[1]));
       length = 2;
     } else if ((byte < ' ' && byte != '\n' && byte != '\t') || byte == 0x7F) {
       result += fmt::format("\\x{:02x}", byte);

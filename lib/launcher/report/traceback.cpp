@@ -107,8 +107,9 @@ std::optional<channel::Exception> printed_exception(std::string_view output) {
   });
   if (message == lines.end()) return std::nullopt;
   const auto speaks = [](std::string_view line) { return !contains(line, "frame #") && !trim(line).empty(); };
-  if (std::cmp_greater(std::count_if(message + 1, lines.end(), speaks), kLinesAfterLastWords))
+  if (std::cmp_greater(std::count_if(message + 1, lines.end(), speaks), kLinesAfterLastWords)) {
     return std::nullopt;
+  }
   channel::Exception exception{.message = std::string(without_rank_prefix(*message))};
   for (auto line = lines.begin(); line <= message; ++line) {
     exception.traceback.append(without_rank_prefix(*line)).push_back('\n');

@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/report/text.hpp"
 #include "strings.hpp"
 #include "traceback.hpp"
@@ -49,8 +50,9 @@ void narrow(Ranks& ranks, Predicate predicate) {
 }
 
 std::span<const Collective> collectives_of(const Finding& finding) {
-  if (finding.rank->sample && !finding.rank->sample->collectives.empty())
+  if (finding.rank->sample && !finding.rank->sample->collectives.empty()) {
     return finding.rank->sample->collectives;
+  }
   if (finding.named_collective) return {&*finding.named_collective, 1};
   return {};
 }
@@ -107,13 +109,9 @@ std::vector<std::pair<std::string, Ranks>> by_size(const Sides& sides) {
 std::string sides_text(const Sides& sides, std::string_view verb) {
   std::vector<std::string> parts;
   for (const auto& [what, ranks] : by_size(sides)) {
-    if (parts.size() == kSidesShown) {
-      parts.push_back(fmt::format("and {} more", sides.size() - kSidesShown));
-      break;
-    }
     parts.push_back(fmt::format("{} {}{}", names_of(ranks), verb, what));
   }
-  return fmt::format("{}", fmt::join(parts, "; "));
+  return some_of(parts, kSidesShown, "; ");
 }
 
 Cause blame(Kind kind, const Ranks& ranks, std::string message, Situation situation) {
@@ -124,8 +122,9 @@ Cause blame(Kind kind, const Ranks& ranks, std::string message, Situation situat
   if (ranks.empty()) return cause;
   const Finding& first = **std::ranges::min_element(ranks, {}, &Finding::number);
   if (first.rank->sample) cause.traceback = without_probe(first.rank->sample->stack);
-  if (first.role == Role::kVictim && !first.failure->traceback.empty())
+  if (first.role == Role::kVictim && !first.failure->traceback.empty()) {
     cause.traceback = first.failure->traceback;
+  }
   add_last_output(cause, *first.rank);
   return cause;
 }
@@ -355,8 +354,9 @@ class Waits {
     if (!timed_out_) return std::nullopt;
     std::map<std::pair<std::string_view, int64_t>, Ranks> present;
     for (const Finding* waiter : waiters_) {
-      if (const Collective* awaited = awaited_by(*waiter))
+      if (const Collective* awaited = awaited_by(*waiter)) {
         present[{awaited->group, awaited->sequence}].push_back(waiter);
+      }
     }
     for (const auto& [position, ranks] : present) {
       const std::vector<int>& members = awaited_by(*ranks[0])->members;
@@ -390,8 +390,9 @@ class Waits {
       sayings[first_of_kind.try_emplace(without_numbers(words), words).first->second].push_back(victim);
     }
     for (const auto& [words, ranks] : by_size(sayings)) {
-      if (cause.evidence.size() < kSidesShown)
+      if (cause.evidence.size() < kSidesShown) {
         cause.evidence.push_back(fmt::format("{}: {}", names_of(ranks), words));
+      }
     }
     if (!waiters_.empty()) cause.evidence.push_back(waiters_text(waiters_));
     const Ranks silent = those(

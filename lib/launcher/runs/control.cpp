@@ -3,6 +3,7 @@
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/json.hpp"
+#include "dtrain/common/unix_socket.hpp"
 #include "dtrain/launcher/os/log.hpp"
 
 namespace dtrain::runs {
@@ -29,7 +30,7 @@ using Request = std::variant<StatusRequest, StopRequest>;
 using Reply = std::variant<Status>;
 
 UniqueFd send_request(const Run& run, const Request& request, int patience_seconds) {
-  UniqueFd socket = os::connect_unix(run.control_socket());
+  UniqueFd socket = connect_unix(run.control_socket());
   const timeval patience{.tv_sec = patience_seconds};
   if (!socket || ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) != 0 ||
       !write_all(socket.get(), to_json_line(request))) {
@@ -49,7 +50,7 @@ std::optional<Status> decode_status(std::string_view line) {
 
 ControlServer::ControlServer(boost::asio::io_context& io, const Run& run, Handlers handlers)
     : io_(io), handlers_(std::move(handlers)) {
-  if (UniqueFd socket = os::listen_unix(run.control_socket())) {
+  if (UniqueFd socket = listen_unix(run.control_socket())) {
     std::error_code ignored;
     permissions(run.control_socket(), std::filesystem::perms::owner_all, ignored);
     listener_.emplace(io, std::move(socket), [this](UniqueFd client) { accept(std::move(client)); });
@@ -60,7 +61,7 @@ ControlServer::ControlServer(boost::asio::io_context& io, const Run& run, Handle
 }
 
 void ControlServer::accept(UniqueFd socket) {
-  if (os::peer_credentials(socket.get()).uid != ::geteuid()) return;
+  if (peer_credentials(socket.get()).uid != ::geteuid()) return;
   const auto client = clients_.insert(
       clients_.end(), std::make_shared<os::LineSocket>(io_, std::move(socket), kRequestBytes));
   const auto reply = [weak = std::weak_ptr(*client)](const Status& status) {
@@ -88,9 +89,10 @@ Status ask_status(const Run& run, bool stacks) {
     line.append(block.data(), count);
   }
   const auto reply = decode_status(line);
-  if (!reply)
+  if (!reply) {
     throw Error("run {} did not answer. Its launcher (pid {}) has ended or is suspended.", run.id(),
                 run.launcher.pid);
+  }
   return *reply;
 }
 

@@ -43,8 +43,9 @@ class LogPrinter {
     for (auto segment = segments.lower_bound(next_segment_); segment != segments.end(); ++segment) {
       file_.reset(::open(output::segment_path(log_, *segment).c_str(), O_RDONLY | O_CLOEXEC));
       if (!file_) continue;
-      if (*segment != next_segment_)
+      if (*segment != next_segment_) {
         print("--- dtrain: output was cut here; --log-dir keeps all of it ---\n");
+      }
       next_segment_ = *segment + 1;
       print_rest();
     }
@@ -52,8 +53,9 @@ class LogPrinter {
 
  private:
   void print_rest() {
-    for (std::string block; file_ && !(block = read_all(file_.get(), kBlockBytes).value_or("")).empty();)
+    for (std::string block; file_ && !(block = read_all(file_.get(), kBlockBytes).value_or("")).empty();) {
       print(block);
+    }
   }
 
   void print(std::string_view text) {

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 
+#include "dtrain/common/clock.hpp"
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/files.hpp"
+#include "dtrain/common/random_hex.hpp"
 #include "dtrain/launcher/os/host.hpp"
 #include "dtrain/launcher/os/log.hpp"
 
@@ -34,7 +36,7 @@ fs::path make_unique_folder(const fs::path& parent, std::string prefix) {
   std::ranges::replace(prefix, '/', '_');
   std::error_code error;
   create_directories(parent, error);
-  const fs::path folder = absolute(parent) / (prefix + os::random_hex(8));
+  const fs::path folder = absolute(parent) / (prefix + random_hex(8));
   if (error || ::mkdir(folder.c_str(), 0700) != 0) {
     throw Error("cannot create a folder in {}: {}", parent.native(), error ? error.message() : error_text());
   }
@@ -44,7 +46,7 @@ fs::path make_unique_folder(const fs::path& parent, std::string prefix) {
 Recorder::Recorder(boost::asio::io_context& io, Options options)
     : options_(std::move(options)),
       limits_(Limits::from_environment()),
-      started_(os::monotonic_seconds()),
+      started_(monotonic_seconds()),
       report_{.command = options_.command, .started = std::time(nullptr)},
       loss_timer_(io),
       prune_timer_(io),
@@ -77,8 +79,9 @@ void Recorder::open_folder() {
     if (registry_) std::ignore = ::symlink(run_->folder.c_str(), (*registry_ / launcher.run).c_str());
     return;
   }
-  if (!registry_)
+  if (!registry_) {
     throw Error("neither the home folder nor $TMPDIR can be written. Set XDG_STATE_HOME or --log-dir.");
+  }
   while (::mkdir((*registry_ / launcher.run).c_str(), 0700) != 0) {
     if (errno != EEXIST) throw Error("cannot write in {}: {}", registry_->native(), error_text());
     launcher = Launcher::self();
@@ -105,8 +108,8 @@ void Recorder::record(report::Attempt attempt) {
 
 void Recorder::record(const report::LossPoint& point) {
   auto& losses = report_.losses;
-  while (!losses.empty() && losses.back().step >= point.step)
-    losses.pop_back();  // Those steps are being redone.
+  // Those steps are being redone.
+  while (!losses.empty() && losses.back().step >= point.step) losses.pop_back();
   if (!losses.empty() && point.step - losses.back().step < loss_spacing_) return;
   losses.push_back(point);
   if (losses.size() > kMostLossPoints) {
@@ -150,7 +153,7 @@ void Recorder::save() {
 }
 
 void Recorder::write() {
-  report_.seconds = os::monotonic_seconds() - started_;
+  report_.seconds = monotonic_seconds() - started_;
   if (!report_.attempts.empty()) {  // A node that joined late has seen less of the job than there was.
     report_.seconds = std::max(report_.seconds, report_.attempts.back().end_seconds.value_or(0));
   }
@@ -160,7 +163,7 @@ void Recorder::write() {
     std::string problem;
     for (const auto& [path, mode] : {std::pair(own, 0600), std::pair(copy, 0666)}) {
       try {
-        if (!path.empty()) write_file_atomically(path, text, Survives::kProcessDeath, mode);
+        if (!path.empty()) write_file_atomically(path, text, mode);
       } catch (const Error& error) {
         problem = error.what();
       }

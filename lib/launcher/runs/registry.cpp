@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "dtrain/common/environment.hpp"
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/os/host.hpp"
@@ -12,9 +13,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::optional<fs::path> variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr && value[0] == '/' ? std::optional<fs::path>(value) : std::nullopt;
+std::optional<fs::path> absolute_path_in(const char* name) {
+  const std::string value = variable(name);
+  return value.starts_with('/') ? std::optional<fs::path>(value) : std::nullopt;
 }
 
 /// Anyone can make a folder in /tmp under the name that we would use.
@@ -25,13 +26,13 @@ bool is_ours_alone(const fs::path& folder) {
 }
 
 std::optional<fs::path> home_state() {
-  if (const auto state = variable("XDG_STATE_HOME")) return *state / "dtrain";
-  if (const auto home = variable("HOME")) return *home / ".local/state/dtrain";
+  if (const auto state = absolute_path_in("XDG_STATE_HOME")) return *state / "dtrain";
+  if (const auto home = absolute_path_in("HOME")) return *home / ".local/state/dtrain";
   return std::nullopt;
 }
 
 fs::path temporary_state() {
-  return variable("TMPDIR").value_or("/tmp") / fmt::format("dtrain-{}", ::geteuid());
+  return absolute_path_in("TMPDIR").value_or("/tmp") / fmt::format("dtrain-{}", ::geteuid());
 }
 
 bool make_writable(const fs::path& folder) {
@@ -67,14 +68,15 @@ uint64_t size_of(const fs::path& entry) {
     return ignored ? 0 : size;
   }
   uint64_t total = 0;
-  for (const fs::path& inner : is_directory(status) ? entries_of(entry) : std::vector<fs::path>())
+  for (const fs::path& inner : is_directory(status) ? entries_of(entry) : std::vector<fs::path>()) {
     total += size_of(inner);
+  }
   return total;
 }
 
 uint64_t megabytes(const char* name, uint64_t otherwise) {
-  const char* text = std::getenv(name);
-  const auto number = text == nullptr ? otherwise : parse_number<uint32_t>(text).value_or(0);
+  const std::string text = variable(name);
+  const auto number = text.empty() ? otherwise : parse_number<uint32_t>(text).value_or(0);
   if (number == 0) throw UsageError("{}={}: give a whole number of MiB, 1 or more", name, text);
   return number << 20;
 }
@@ -89,8 +91,9 @@ std::optional<fs::path> state_folder(const std::string& name) {
     if (make_writable(*home) && make_writable(*home / name)) return *home / name;
   }
   const fs::path temporary = temporary_state();
-  if (make_writable(temporary) && is_ours_alone(temporary) && make_writable(temporary / name))
+  if (make_writable(temporary) && is_ours_alone(temporary) && make_writable(temporary / name)) {
     return temporary / name;
+  }
   return std::nullopt;
 }
 
@@ -110,8 +113,9 @@ std::vector<Run> find_runs(const std::string& name) {
     if (auto inside = runs_in({name}); !inside.empty()) return {std::move(inside.front())};
   }
   const std::vector<Run> all = list_runs();
-  if (all.empty())
+  if (all.empty()) {
     throw Error("no run is recorded yet. Start one with `dtrain launch`, or name a run's folder.");
+  }
   if (name.empty()) return {all.front()};
 
   std::vector<Run> found;
@@ -120,10 +124,12 @@ std::vector<Run> find_runs(const std::string& name) {
   if (!found.empty()) return found;
   std::ranges::copy_if(all, std::back_inserter(found),
                        [&](const Run& run) { return run.id().starts_with(name); });
-  if (found.empty())
+  if (found.empty()) {
     throw Error("there is no run, folder or file named '{}'. `dtrain runs` lists the runs.", name);
-  if (found.size() > 1)
+  }
+  if (found.size() > 1) {
     throw Error("'{}' is the start of {} runs' ids. Give more of it.", name, found.size());
+  }
   return found;
 }
 

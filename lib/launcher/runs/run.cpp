@@ -7,9 +7,11 @@
 #include <chrono>
 #include <csignal>
 
+#include "dtrain/common/environment.hpp"
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/json.hpp"
+#include "dtrain/common/random_hex.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/common/unique_fd.hpp"
 #include "dtrain/launcher/os/host.hpp"
@@ -28,14 +30,13 @@ std::string new_run_id(std::time_t now) {
   ::localtime_r(&now, &local);
   std::array<char, 32> stamp{};
   std::strftime(stamp.data(), stamp.size(), "%Y%m%d-%H%M%S", &local);
-  return fmt::format("{}-{}", stamp.data(), os::random_hex(4));
+  return fmt::format("{}-{}", stamp.data(), random_hex(4));
 }
 
 }  // namespace
 
 Launcher Launcher::self() {
   const auto now = std::chrono::system_clock::now();
-  const char* slurm_job = std::getenv("SLURM_JOB_ID");
   std::error_code ignored;
   return {.run = new_run_id(std::chrono::system_clock::to_time_t(now)),
           .host = os::host_name(),
@@ -44,7 +45,7 @@ Launcher Launcher::self() {
           .pid = ::getpid(),
           .start_ticks = os::find_process(::getpid()).value_or(os::Process{}).start_ticks,
           .started_ns = std::chrono::nanoseconds(now.time_since_epoch()).count(),
-          .slurm_job = slurm_job == nullptr ? "" : slurm_job};
+          .slurm_job = variable("SLURM_JOB_ID")};
 }
 
 std::optional<Run> Run::open(const std::filesystem::path& folder) try {
@@ -59,8 +60,7 @@ Run Run::create(const std::filesystem::path& folder, Launcher launcher) {
       ::mkdir(run.output_folder().c_str(), 0700) != 0) {
     throw Error("cannot write in {}: {}", folder.native(), error_text());
   }
-  write_file_atomically(folder / kLauncherFile, dump_json(nlohmann::json(run.launcher)),
-                        Survives::kProcessDeath, 0600);
+  write_file_atomically(folder / kLauncherFile, dump_json(nlohmann::json(run.launcher)), 0600);
   return run;
 }
 
@@ -71,8 +71,9 @@ std::filesystem::path Run::rank_log(int rank) const {
 Liveness Run::liveness() const {
   if (::access(live_marker().c_str(), F_OK) != 0) return Liveness::kFinished;
   static const Launcher here = Launcher::self();
-  if (launcher.boot != here.boot)
+  if (launcher.boot != here.boot) {
     return launcher.host == here.host ? Liveness::kAbandoned : Liveness::kElsewhere;
+  }
   if (launcher.pid_namespace != here.pid_namespace) return Liveness::kElsewhere;
   const auto process = os::find_process(launcher.pid);
   const bool running = process && process->start_ticks == launcher.start_ticks && process->state != 'Z';
@@ -80,8 +81,8 @@ Liveness Run::liveness() const {
 }
 
 report::Report Run::read_report() const {
-  const bool abandoned =
-      liveness() == Liveness::kAbandoned;  // First, or a run that is just ending could seem so.
+  // First, or a run that is just ending could seem so.
+  const bool abandoned = liveness() == Liveness::kAbandoned;
   const auto text = read_file(report_file());
   if (!text) throw Error("cannot read {}: {}", report_file().native(), error_text());
   report::Report report = report::read_report(*text);

@@ -2,6 +2,7 @@
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/json.hpp"
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/os/signal_names.hpp"
 #include "dtrain/launcher/report/text.hpp"
@@ -24,8 +25,9 @@ std::string table(std::vector<Row> rows) {
   std::string text;
   for (const Row& row : rows) {
     std::string line;
-    for (size_t column = 0; column < row.size(); ++column)
+    for (size_t column = 0; column < row.size(); ++column) {
       line += fmt::format("{:<{}}  ", row[column], widths[column]);
+    }
     text.append(trim(line)) += '\n';
   }
   return text;
@@ -34,19 +36,20 @@ std::string table(std::vector<Row> rows) {
 std::string state_of(const report::NodeEvidence& node, const report::RankEvidence& rank) {
   if (rank.exit) {
     if (rank.stop_time) return "stopped";
-    return rank.exit->code == 0 && rank.exit->signal == 0 ? "succeeded" : "failed";
+    return rank.exit->clean() ? "succeeded" : "failed";
   }
   if (!node.lost.empty()) return "unreachable";
-  if (!rank.start_error.empty() || rank.exception) return "failed";
+  if (rank.failed()) return "failed";
   if (rank.stop_time) return "stopping";
   if (rank.process_state == 'T') return "suspended";
   return rank.pid == 0 ? "starting" : "running";
 }
 
 std::string detail_of(const report::RankEvidence& rank) {
-  if (rank.exit)
+  if (rank.exit) {
     return rank.exit->signal != 0 ? os::signal_name(rank.exit->signal)
                                   : fmt::format("exit code {}", rank.exit->code);
+  }
   if (rank.progress) return fmt::format("step {} of {}", rank.progress->step, rank.progress->total_steps);
   return rank.sample && rank.sample->waiting ? "waiting for other ranks" : "";
 }
@@ -75,17 +78,17 @@ std::string show_runs(const std::vector<Run>& runs, Format format) {
     } catch (const Error&) {
       continue;  // It is just being made or pruned.
     }
-    if (report.outcome == report::Outcome::kRunning)
+    if (report.outcome == report::Outcome::kRunning) {
       report.seconds = static_cast<double>(std::time(nullptr) - report.started);
+    }
     std::string cause = report.reason;
     if (report.outcome != report::Outcome::kSucceeded && !report.attempts.empty() &&
         report.attempts.back().diagnosis.root_cause) {
       cause = report::headline(*report.attempts.back().diagnosis.root_cause, report.attempts.back().nodes);
     }
     const std::string outcome(name_of(report.outcome));
-    rows.push_back({run.id(), outcome, report::duration_text(report.seconds),
-                    std::to_string(report.attempts.size()), run.launcher.host, report.command,
-                    fmt::format("{:.70}", cause)});
+    rows.push_back({run.id(), outcome, duration_text(report.seconds), std::to_string(report.attempts.size()),
+                    run.launcher.host, report.command, fmt::format("{:.70}", cause)});
     list.push_back({{"run", run.id()},
                     {"outcome", outcome},
                     {"exit_code", report.exit_code},

@@ -8,10 +8,9 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import BUILD, DTRAIN, ROOT, eventually
+from harness import DTRAIN, ENGINE, ROOT, eventually
 
 WORKERS = Path(__file__).parent / "workers"
-ENGINE = BUILD / "libexec/dtrain/dtrain-worker"
 ENGINE_JOB = [ROOT / "configs/fashion-mnist.yaml", "output=out", "train.epochs=10000", "train.log_every=1"]
 
 

@@ -115,3 +115,18 @@ def test_the_oom_counter_tells_the_oom_killer_from_another_sigkill(box):
         ["the", "memory", "limit"],
         ["the", "rank", "had"],
     ]
+
+
+@pytest.mark.parametrize("leave", ["sys.exit(0)", "earlier(*error), os._exit(0)"])
+def test_an_exception_that_a_hook_turns_into_exit_code_0_is_no_failure(box, leave):
+    script = box.write(
+        "done.py",
+        f"""
+        import os, sys
+        earlier = sys.excepthook
+        sys.excepthook = lambda *error: ({leave})
+        raise StopIteration("the budget is spent")
+        """,
+    )
+    box.launch(script)
+    assert box.report()["outcome"] == "succeeded" and cause_of(box) is None

@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from diagnosis.faults import ENGINE, ENGINE_JOB, WORKERS
-from harness import TORCHRUN, eventually, free_port
+from diagnosis.faults import ENGINE_JOB, WORKERS
+from harness import TORCHRUN, eventually, free_port, needs_engine
 
 MARKUP = "<img src=x onerror=document.title='owned'></pre><script>document.write('<blink>')</script>"
 TRAIN = WORKERS / "train.py"
@@ -71,9 +71,8 @@ def test_markup_stays_text_in_a_browser(failed):
         pytest.skip("only the source was checked: chromium is not installed")
 
 
+@needs_engine
 def test_an_engine_jobs_page_has_its_loss_curve(box):
-    if not ENGINE.exists():
-        pytest.skip("this build has no engine")
     box.launch(*ENGINE_JOB, "train.epochs=1")
     box.run("inspect", "--html", "page.html", status=0)
     assert "polyline" in Page((box.folder / "page.html").read_text()).tags

@@ -1,13 +1,14 @@
 """Each fault once. tests/bench/bench_diagnosis.py repeats them, and scores torchrun."""
 
 import pytest
-from diagnosis.faults import ENGINE, FAULTS, mistakes, provoke
+from diagnosis.faults import FAULTS, mistakes, provoke
+from harness import require_engine
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=str)
 def test_the_root_cause_is_named(box, fault):
-    if fault.worker == "engine" and not ENGINE.exists():
-        pytest.skip("this build has no engine")
+    if fault.worker == "engine":
+        require_engine()
     output = provoke(box, fault)
     assert not mistakes(fault, box.report()), output
     assert output.splitlines()[-1].split()[:3] == ["More", "dtrain", "inspect"], "the summary comes last"

@@ -7,7 +7,6 @@ import numpy as np
 from harness import BUILD
 from safetensors.numpy import load_file
 
-WORKER = BUILD / "libexec" / "dtrain" / "dtrain-worker"
 TEST_WORKER = BUILD / "tests" / "engine" / "test-worker"
 EXAMPLE_WORKER = BUILD / "apps" / "example-worker" / "example-worker"
 

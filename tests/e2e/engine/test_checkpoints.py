@@ -6,8 +6,8 @@ import re
 import signal
 
 import pytest
-from harness import eventually
-from jobs import NOISY, WORKER, Job, assert_close, faulty, layer, linear, sequential
+from harness import ENGINE, eventually
+from jobs import NOISY, Job, assert_close, faulty, layer, linear, sequential
 
 
 def contents(folder):
@@ -115,7 +115,7 @@ def test_sigkill_at_any_point_of_a_save_leaves_a_checkpoint(box):
     unbroken = job.run("checkpoint.every_steps=1000", output="unbroken")
     chance = random.Random(0)
     for goal in range(3, 40, 6):
-        running = box.start("job.json", "output=out", program=WORKER, env={"OMP_NUM_THREADS": 1})
+        running = box.start("job.json", "output=out", program=ENGINE, env={"OMP_NUM_THREADS": 1})
         eventually(lambda goal=goal: len(job.output().steps()) >= goal + chance.randrange(4))
         running.signal(signal.SIGKILL)
         running.wait()

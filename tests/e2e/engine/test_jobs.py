@@ -7,8 +7,8 @@ import subprocess
 
 import numpy as np
 import pytest
-from harness import ROOT
-from jobs import EXAMPLE_WORKER, NOISY, WORKER, Job, Output, arrays, assert_close, layer, sequential
+from harness import ENGINE, ROOT
+from jobs import EXAMPLE_WORKER, NOISY, Job, Output, arrays, assert_close, layer, sequential
 from safetensors.numpy import save_file
 
 
@@ -119,7 +119,7 @@ def test_architectures_have_the_published_sizes_and_names(box, model, parameters
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(box):
     job = Job(box, train={"log_every": 5})
     piped = job.run(output="piped").text
-    assert re.findall(r"^epoch \d/3  step (\d+)/12  loss \S+  \d+ samples/s  \d+s left$", piped, re.M) == [
+    assert re.findall(r"^epoch \d/3  step (\d+)/12  loss \S+  \d+ samples/s  [\d.]+s left$", piped, re.M) == [
         "5",
         "10",
         "12",
@@ -127,8 +127,8 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(box):
     assert "\r" not in piped
 
     ours, theirs = pty.openpty()
-    subprocess.run([WORKER, "job.json"], stdout=theirs, check=True, **box.options({"TERM": "xterm"}))
+    subprocess.run([ENGINE, "job.json"], stdout=theirs, check=True, **box.options({"TERM": "xterm"}))
     os.close(theirs)
     shown = os.read(ours, 65536).decode()
     os.close(ours)
-    assert re.search(r"\r\x1b\[K\[=+ +\] 1/12  loss \S+  \d+ samples/s  \d+s left", shown)
+    assert re.search(r"\r\x1b\[K\[=+ +\] 1/12  loss \S+  \d+ samples/s  [\d.]+s left", shown)

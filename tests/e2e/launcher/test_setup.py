@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import BUILD, DTRAIN
+from harness import BUILD, DTRAIN, ENGINE, SANITIZED, require_engine
 
 FAKE_DRIVER = BUILD / "tests/fake-cuda"
 
@@ -128,18 +129,17 @@ def test_the_launcher_alone_runs_scripts_and_explains_job_files(box):
 
 
 def test_an_engine_for_another_libtorch_is_explained(box):
-    if not (BUILD / "libexec/dtrain/dtrain-worker").exists():
-        pytest.skip("built without the engine")
+    require_engine()
     dtrain = copy_of_dtrain(box.folder / "moved")
     box.write("moved/libexec/dtrain/libtorch-version", "2.11.9\n")
-    (box.folder / "moved/libexec/dtrain/dtrain-worker").symlink_to(BUILD / "libexec/dtrain/dtrain-worker")
+    (box.folder / "moved/libexec/dtrain/dtrain-worker").symlink_to(ENGINE)
     for command in ("launch", "check"):
         result = box.run(command, box.write("job.yaml", ""), program=dtrain, status=1)
         assert "built for LibTorch 2.11.9" in result.stderr and "torch==2.11.9" in result.stderr
 
 
-@pytest.mark.skipif("san" in BUILD.name, reason="sanitizers are shared libraries")
-def test_the_launcher_needs_only_glibc():
+@pytest.mark.skipif(SANITIZED, reason="sanitizers are shared libraries")
+def test_the_launcher_needs_only_glibc_2_17():
     libraries = {
         line.split()[0].split(".so")[0]
         for line in subprocess.check_output(["ldd", DTRAIN], text=True).splitlines()
@@ -151,6 +151,12 @@ def test_the_launcher_needs_only_glibc():
         "libpthread",
         "librt",
     }
+    assert max(map(int, re.findall(rb"GLIBC_2\.(\d+)", DTRAIN.read_bytes()))) <= 17
+
+
+def test_zsh_completion_is_whole(box):
+    script = box.launch("--print-completion", "zsh").stdout
+    assert "compadd launch inspect status" in script and "--nproc-per-node" in script
 
 
 def test_doctor(box):

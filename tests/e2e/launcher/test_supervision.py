@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import DTRAIN, alive, eventually, free_port, process_state
+from harness import DTRAIN, SANITIZED, alive, eventually, free_port, process_state
 
 # Each worker leaves a grandchild in a session of its own that ignores SIGTERM. Rank 1 exits on SIGUSR2.
 BREEDER = """
@@ -308,6 +308,7 @@ def test_a_program_that_cannot_start_gets_one_message_and_no_retry(box, words, p
     assert [attempt["root_cause"]["kind"] for attempt in box.report()["attempts"]] == ["start-failed"]
 
 
+@pytest.mark.skipif(SANITIZED, reason="TSan has a thread that wakes")
 def test_an_idle_launcher_is_never_woken(box):
     def wakeups():
         tasks = Path(f"/proc/{job.pid}/task").glob("*/status")

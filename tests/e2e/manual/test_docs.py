@@ -3,10 +3,9 @@
 import re
 
 import pytest
-from harness import BUILD, DTRAIN, ROOT, free_port
+from harness import DTRAIN, ENGINE, ROOT, free_port, needs_engine, require_engine
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-HAS_ENGINE = (BUILD / "libexec/dtrain/dtrain-worker").exists()
 
 # The real ones have tests of their own. These run the command here.
 FAKE_SRUN = '#!/bin/sh\nexec "$@"\n'
@@ -25,8 +24,8 @@ def blocks(language):
     "block", [each for each in blocks("sh") if re.search(r"(?m)^(srun )?dtrain ", each.values[0])]
 )
 def test_commands(box, block):
-    if ".yaml" in block and not HAS_ENGINE:
-        pytest.skip("built without the engine")
+    if ".yaml" in block:
+        require_engine()
     box.write("train.py", "import os\nprint('rank', os.environ['RANK'])")
     box.write("hosts", "near slots=1\nfar slots=2\n")
     box.write("tools/srun", FAKE_SRUN)
@@ -34,7 +33,7 @@ def test_commands(box, block):
     box.write("job.yaml", (ROOT / "configs/fashion-mnist.yaml").read_text().replace("epochs: 6", "epochs: 1"))
     for name, target in (("configs", "configs"), ("data", "configs/data")):
         (box.folder / name).symlink_to(ROOT / target)
-    (box.folder / "my-worker").symlink_to(BUILD / "libexec/dtrain/dtrain-worker")
+    (box.folder / "my-worker").symlink_to(ENGINE)
     env = {"PATH": f"{box.folder}/tools:{DTRAIN.parent}:{box.env['PATH']}", "WANDB_API_KEY": "key"}
 
     for line in block.splitlines():
@@ -52,7 +51,7 @@ def test_commands(box, block):
                 assert job.wait() == 0, f"{line}\n{job.output}"
 
 
-@pytest.mark.skipif(not HAS_ENGINE, reason="built without the engine")
+@needs_engine
 @pytest.mark.parametrize(
     "block",
     [

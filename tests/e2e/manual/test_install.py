@@ -6,13 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import BUILD, ROOT
+from harness import BUILD, ROOT, needs_engine
 
 TOOLS = Path(sys.executable).parent
 
-pytestmark = pytest.mark.skipif(
-    not (BUILD / "libexec/dtrain/dtrain-worker").exists(), reason="built without the engine"
-)
+pytestmark = needs_engine
 
 
 @pytest.fixture(scope="module")

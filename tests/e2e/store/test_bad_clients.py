@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 
 import pytest
-from harness import DEADLINE_SECONDS, eventually
+from harness import DEADLINE_SECONDS, SANITIZED, eventually
 
 HELLO = b"\x00\xce\xf7\x85\x3c"
 SET, GET, ADD, WAIT, PING = b"\x01", b"\x03", b"\x04", b"\x06", b"\x0d"
@@ -74,6 +74,7 @@ def test_nonsense_ends_only_that_connection(serve, nonsense):
     assert served(writer)
 
 
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer's own memory hides the server's")
 def test_clients_that_never_read_cost_little_memory(serve):
     server = serve()
     good = connect(server, HELLO + SET + string(b"big") + string(bytes(8 * MIB)))

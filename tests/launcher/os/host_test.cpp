@@ -92,8 +92,9 @@ TEST_CASE("endpoints") {
   CHECK(parse_endpoint("[fe80::1%eth0]:80", 1).value().text() == "[fe80::1%eth0]:80");
   CHECK(parse_endpoint("[::1]", 1) == parse_endpoint("::1", 1));
   CHECK_FALSE(parse_endpoint("gpu-01", std::nullopt));
-  for (const char* bad : {"", ":80", "a:", "a:65536", "a:x", "[::1", "[", "a b:1", "http://a:1"})
+  for (const char* bad : {"", ":80", "a:", "a:65536", "a:x", "[::1", "[", "a b:1", "http://a:1"}) {
     CHECK_FALSE(parse_endpoint(bad, 1));
+  }
 }
 
 }  // namespace dtrain::os

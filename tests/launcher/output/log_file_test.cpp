@@ -22,8 +22,9 @@ TEST_CASE("thinning does not depend on how the text is cut into reads") {
     std::mt19937 random(seed);
     RedrawThinner thinner;
     std::string kept;
-    for (size_t at = 0, size = 0; at < text.size(); at += size)
+    for (size_t at = 0, size = 0; at < text.size(); at += size) {
       kept += thinner.feed(text.substr(at, size = 1 + random() % 9), 0);
+    }
     REQUIRE(kept + thinner.finish() == "plain\nwindows\n3\nafter 2\n\nopen\n");
   }
 }
@@ -35,8 +36,9 @@ TEST_CASE("a bounded log keeps its first segment and its last two, cut at lines"
   log.append("five\nsix\nan overlong line\nend\n");
   CHECK(read_file(folder / "log") == "one\ntwo\n");
   std::string rest;
-  for (uint64_t segment = 1; segment < 10; ++segment)
+  for (uint64_t segment = 1; segment < 10; ++segment) {
     rest += read_file(segment_path(folder / "log", segment)).value_or("");
+  }
   CHECK(rest == "g line\nend\n");
 }
 

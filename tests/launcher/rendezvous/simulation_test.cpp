@@ -49,8 +49,9 @@ class Simulation {
               .last_call = 2};
     rules_.max_nodes = rules_.min_nodes + (rules_.fixed_ranks ? 0 : pick(0, 3));
     for (int rank = 0; rank < rules_.max_nodes; ++rank) after(between(0, 4), [this, rank] { join(rank); });
-    for (int faults = pick(0, 10); faults > 0; --faults)
+    for (int faults = pick(0, 10); faults > 0; --faults) {
       after(between(0, kFaultSeconds), [this] { inject(); });
+    }
   }
 
   void run() {
@@ -119,8 +120,9 @@ class Simulation {
     host.node.hear(message);
     if (was_idle && host.node.start) {
       after(between(1, kTrainingSeconds), [this, &host, attempt = host.node.start->attempt()] {
-        if (host.alive && host.node.has_workers() && host.node.start->attempt() == attempt)
+        if (host.alive && host.node.has_workers() && host.node.start->attempt() == attempt) {
           host.node.succeed();
+        }
         send_up(host);
       });
     }
@@ -217,8 +219,9 @@ class Simulation {
     for (const auto& [id, host] : hosts_) {
       REQUIRE((!host.alive || !coordinator_.knows(id)));  // Unless it came too late to be let in.
       if (!host.node.verdict || host.node.leaving) continue;
-      if (exit_codes.insert(host.node.verdict->exit_code).second)
+      if (exit_codes.insert(host.node.verdict->exit_code).second) {
         ++tally_.outcomes[host.node.verdict->outcome];
+      }
     }
     REQUIRE(exit_codes.size() <= 1);
   }

@@ -195,6 +195,14 @@ TEST_CASE("while only a victim has spoken, the others are sampled and the culpri
   CHECK(job.fail("b", {.code = 9}) == "ab stop; #0 ends by exit-code [1], 0 spent; ab exit 9");
 }
 
+TEST_CASE("a rank that raises and then exits with 0 has not failed") {
+  Job job(fixed(2, 0));
+  fill(job, 2);
+  job["a"].observed.evidence.ranks[0].exception = {.message = "StopIteration"};
+  CHECK(in_turn({job.say("a", job["a"].observed), job.succeed("a"), job.wait(5)}).empty());
+  CHECK(job.succeed("b") == "#0 ends, 0 spent; ab exit 0");
+}
+
 TEST_CASE("attempts that get nowhere back off, but the first restart never waits") {
   Job job(fixed(1, 9));
   fill(job, 1);

@@ -168,9 +168,10 @@ TEST_CASE("the rank that others wait for is the one that hangs") {
 
   SECTION("and not a busy rank outside the group") {
     job.works(3, 4);
-    for (const int rank : {0, 1})
+    for (const int rank : {0, 1}) {
       job[rank].sample->collectives[0] = {
           .group = "1", .name = "all_reduce", .sequence = 1, .pending = true, .members = {0, 1, 2}};
+    }
     CHECK(job.cause().ranks == Ranks{2});
   }
   SECTION("unless all are in the same collective") {

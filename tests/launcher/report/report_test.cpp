@@ -3,6 +3,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/report/html.hpp"
 #include "dtrain/launcher/report/text.hpp"
 #include "job.hpp"

@@ -16,8 +16,9 @@ constexpr int kCulprit = 9000;
 /// Every rank has as much output as the launcher keeps.
 Job talkative_job() {
   std::string output;
-  while (output.size() < 16000)
+  while (output.size() < 16000) {
     output += fmt::format("epoch 3 step {} loss 0.4312 lr 3.0e-04\n", output.size());
+  }
   Job job(kRanks);
   for (int rank = 0; rank < kRanks; ++rank) job[rank].stderr_tail = output;
   return job;
@@ -29,15 +30,17 @@ void measure(std::string_view name, Job job) {
   conclude(report.attempts[0], std::move(job.evidence));
   const size_t bytes = summary(report, /*colour=*/false).size() + write_report(report).size();
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  if (bytes == 0 || report.attempts[0].diagnosis.root_cause->ranks != Ranks{kCulprit})
+  if (bytes == 0 || report.attempts[0].diagnosis.root_cause->ranks != Ranks{kCulprit}) {
     throw Error("wrong blame");
+  }
   fmt::print("{} {}\n", seconds.count(), name);
 }
 
 void measure_exception() {
   Job job = talkative_job();
-  for (int rank = 0; rank < kRanks; ++rank)
+  for (int rank = 0; rank < kRanks; ++rank) {
     job.raises(rank, rank == kCulprit ? "ValueError: bad" : kLostPeer);
+  }
   measure("an exception", std::move(job));
 }
 

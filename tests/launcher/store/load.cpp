@@ -30,8 +30,9 @@ void send(const UniqueFd& client, std::string_view request) {
 std::string_view receive(const UniqueFd& client, size_t count) {
   static std::string reply;
   reply.resize(count);
-  if (std::cmp_not_equal(::recv(client.get(), reply.data(), count, MSG_WAITALL), count))
+  if (std::cmp_not_equal(::recv(client.get(), reply.data(), count, MSG_WAITALL), count)) {
     throw Error("no reply");
+  }
   return reply;
 }
 

@@ -10,6 +10,11 @@
 
 namespace dtrain::engine {
 
+/// In a checkpoint's metadata, and in no file of weights alone.
+inline constexpr const char* kCheckpointFormatKey = "dtrain_checkpoint_format";
+/// Goes before the names of the model's own tensors.
+inline constexpr const char* kModelPrefix = "model/";
+
 /// The files under checkpoints/ of an output folder: one sealed safetensors file for each step.
 class Checkpoints {
  public:

@@ -44,8 +44,9 @@ class Watch {
     channel::Sample sample{.waiting = since_.has_value()};
     if (collective_) {
       sample.collectives.push_back(*collective_);
-      if (since_)
+      if (since_) {
         sample.collectives[0].seconds = std::chrono::duration<double>(Clock::now() - *since_).count();
+      }
     }
     return sample;
   }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace dtrain::engine {
+#include "dtrain/engine/core/rounding.hpp"
 
-inline int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
+namespace dtrain::engine {
 
 /// Positions in an epoch's order.
 struct Share {

@@ -87,6 +87,13 @@ class Function : public Layer {
   Body body_;
 };
 
+/// One that does the same in training as in evaluation.
+template <typename Body>
+std::shared_ptr<Layer> stateless(Body body) {
+  return std::make_shared<Function>(
+      [body = std::move(body)](const Tensor& input, bool) { return body(input); });
+}
+
 class Sequential : public Model {
  public:
   /// `where` is the place in the job file to blame if the layer fails.

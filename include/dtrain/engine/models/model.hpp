@@ -50,6 +50,9 @@ class Layer : public Model {
 /// Whole models and the layers of a Sequential alike.
 Registry<Model>& models();
 
+/// Reads a list of patterns, each of which must cover some of the model's parameters. `model` may be null.
+std::vector<std::string> read_patterns(const Options& options, const std::string& key, const Model* model);
+
 using NamedTensors = std::map<std::string, Tensor>;
 
 /// Parameters and buffers under PyTorch's names.

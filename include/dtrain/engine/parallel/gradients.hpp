@@ -1,28 +1,9 @@
 #pragma once
 
 #include "dtrain/engine/parallel/flat_parameters.hpp"
+#include "dtrain/engine/parallel/options.hpp"
 
 namespace dtrain::engine {
-
-struct DdpOptions {
-  static DdpOptions read(const Options& options);
-
-  int64_t bucket_bytes = int64_t{25} << 20;
-  bool find_unused_parameters = true;  ///< Otherwise a parameter without a gradient is an error.
-  at::ScalarType exchange_type = at::kFloat;
-};
-
-enum class Sharding { kNone, kOptimizer, kGradients };
-
-/// The `parallel` section.
-struct ParallelOptions {
-  static ParallelOptions read(const Options& options, bool on_gpu);
-
-  Sharding shard = Sharding::kNone;
-  bool sync_batch_norm = false;
-  DdpOptions ddp;
-  ProcessGroupOptions process_group;
-};
 
 /// Takes each gradient from autograd as it appears, adds up a step's backward passes, and sums over the ranks
 /// bucket by bucket while the last pass is still running.

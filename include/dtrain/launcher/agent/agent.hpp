@@ -91,8 +91,8 @@ class Agent {
   std::optional<double> troubled_since_;  ///< When the last attempt stopped making headway.
 
   std::optional<rendezvous::Leave> leave_;
-  std::optional<rendezvous::Verdict>
-      due_verdict_;  ///< Reached alone; it takes effect once the workers are gone.
+  /// Reached alone; it takes effect once the workers are gone.
+  std::optional<rendezvous::Verdict> due_verdict_;
   bool finishing_ = false;
   std::optional<HealthCheck> health_check_;
   std::optional<channel::Progress> progress_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dtrain/launcher/os/kernel_log.hpp"
 #include "dtrain/launcher/os/resources.hpp"
 #include "dtrain/launcher/report/evidence.hpp"
 

@@ -5,8 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "dtrain/launcher/os/line_socket.hpp"
-#include "dtrain/launcher/report/report.hpp"
+#include "dtrain/launcher/os/listener.hpp"
 
 namespace dtrain::agent {
 
@@ -20,8 +19,5 @@ class Monitor {
  private:
   std::optional<os::Listener> listener_;
 };
-
-/// A run's figures in Prometheus's text format.
-std::string metrics_text(const report::Report& report, const std::optional<channel::Progress>& progress);
 
 }  // namespace dtrain::agent

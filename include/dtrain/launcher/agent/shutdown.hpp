@@ -17,8 +17,8 @@ class Shutdown {
   struct Request {
     int signal = 0;
     bool halt = false;  ///< Workers that can regroup are halted rather than ended.
-    std::set<int>
-        culprits;  ///< Those that raised are ending by themselves, and their exit handlers may finish.
+    /// Those that raised are ending by themselves, and their exit handlers may finish.
+    std::set<int> culprits;
   };
 
   Shutdown(boost::asio::io_context& io, const Workers& workers, double timeout,

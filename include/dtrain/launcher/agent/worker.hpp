@@ -41,7 +41,7 @@ class Worker {
   report::RankEvidence evidence(bool with_output) const;
   bool started() const { return seen_.pid != 0 || !running(); }
   bool running() const { return !seen_.exit && seen_.start_error.empty(); }
-  bool failed() const;
+  bool failed() const { return seen_.failed(); }
   bool has_raised() const { return seen_.exception.has_value(); }
   bool halted() const { return halted_ && running(); }
   bool regroups() const { return running() && channel_.peer() != nullptr && channel_.peer()->hello.regroups; }
@@ -79,6 +79,7 @@ class Worker {
 
   void on_event(const os::ChildEvent& event);
   void on_exit(const os::ChildEvent& event);
+  void on_attach();
   void on_message(channel::Up message, pid_t sender);
   void on_stack_line(std::string_view line);
   void admit_exception();

@@ -7,6 +7,7 @@
 
 #include "dtrain/common/channel.hpp"
 #include "dtrain/launcher/os/line_socket.hpp"
+#include "dtrain/launcher/os/listener.hpp"
 
 namespace dtrain::agent {
 

@@ -37,7 +37,6 @@ class Link {
 
   /// Whether the coordinator has welcomed this node and is being heard.
   bool up() const { return up_; }
-  bool hosting() const { return service_ != nullptr; }
   std::string where() const { return finder_->where(); }
   Route route(const rendezvous::Start& start) const;
 

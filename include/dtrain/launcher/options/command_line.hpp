@@ -34,6 +34,8 @@ class CommandLine {
 
   /// The script and its arguments. May be empty.
   const std::vector<std::string>& program() const { return program_; }
+  /// Throws UsageError if it is.
+  void require_program() const;
 
   /// Words that parse to the same.
   std::vector<std::string> words() const;

@@ -25,6 +25,6 @@ struct Flag {
 std::span<const Flag> launch_flags();
 
 /// A script that makes the shell complete dtrain's commands and flags. `shell` is bash, zsh or tcsh.
-std::string completion_script(std::string_view shell);
+std::string completion_script(std::string_view shell, std::span<const std::string> commands);
 
 }  // namespace dtrain::options

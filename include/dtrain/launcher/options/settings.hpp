@@ -81,13 +81,11 @@ Settings read_settings(const CommandLine& line, os::Environment environment);
 /// May add what the engine needs to `environment`.
 Program read_program(const CommandLine& line, os::Environment& environment);
 job::Settings read_job(const CommandLine& line, const os::Environment& environment);
+std::vector<Slot> read_slots(const CommandLine& line, const os::Environment& environment);
 Output read_output(const CommandLine& line, const os::Environment& environment);
 
 /// PYTHON_EXEC; else the interpreter of the environment that dtrain is installed in; else that of the active
 /// environment; else the one on PATH.
 std::string find_python(const os::Environment& environment);
-
-/// Replaces $name and ${name} for the given names, and $$ with $, as Python's Template.safe_substitute does.
-std::string substitute(std::string_view text, const std::map<std::string_view, std::string>& values);
 
 }  // namespace dtrain::options

@@ -45,10 +45,4 @@ class Command {
   size_t first_variable_;
 };
 
-/// Hex digits from the kernel's generator, fit for secrets.
-std::string random_hex(size_t digits);
-
-/// Seconds on a clock that never goes back.
-double monotonic_seconds();
-
 }  // namespace dtrain::os

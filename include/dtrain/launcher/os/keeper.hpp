@@ -22,6 +22,10 @@ struct Launch {
   std::vector<int> cpus;  ///< Empty inherits the affinity.
 };
 
+/// A program with no input, whose stdout and stderr both go to `output`.
+std::vector<Launch> launch_into(UniqueFd output, std::string program, std::vector<std::string> arguments,
+                                const Environment& environment);
+
 struct ChildEvent {
   enum class Type {
     kStarted,

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <sys/socket.h>
-
 #include <deque>
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <string>
@@ -53,29 +50,5 @@ class LineSocket : public std::enable_shared_from_this<LineSocket> {
   size_t sent_ = 0;  ///< Of output_.front().
   bool delivering_ = false;
 };
-
-/// Accepts connections on a listening socket.
-class Listener {
- public:
-  Listener(boost::asio::io_context& io, UniqueFd socket, std::function<void(UniqueFd)> on_connection);
-
-  /// Accepts what is waiting, now.
-  void drain();
-
- private:
-  void watch();
-
-  WatchedFd socket_;
-  Timer retry_;
-  std::function<void(UniqueFd)> on_connection_;
-};
-
-/// Unix sockets. A name that starts with `@` is abstract; a path may be of any length.
-/// Both return an empty descriptor, with errno set, on failure.
-UniqueFd listen_unix(const std::filesystem::path& name);
-UniqueFd connect_unix(const std::filesystem::path& name);
-
-/// Who is at the other end of a Unix socket.
-ucred peer_credentials(int socket);
 
 }  // namespace dtrain::os

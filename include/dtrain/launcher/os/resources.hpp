@@ -7,8 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "dtrain/common/unique_fd.hpp"
-
 namespace dtrain::os {
 
 /// The limits that this process runs under, from cgroup v1 or v2 and from the host.
@@ -37,18 +35,5 @@ std::vector<int> allowed_cpus();
 
 /// Reads the kernel's "0-3,8" form.
 std::vector<int> parse_cpu_list(std::string_view text);
-
-/// What the kernel logs from now on. Stays empty for a user who may not read it.
-class KernelLog {
- public:
-  KernelLog();
-
-  /// The lines about GPU faults (Xid) and OOM kills so far, up to a few dozen.
-  const std::vector<std::string>& faults();
-
- private:
-  UniqueFd log_;
-  std::vector<std::string> faults_;
-};
 
 }  // namespace dtrain::os

@@ -24,8 +24,6 @@ class LogFile {
   /// Creates the file on the first call, even with no text.
   void append(std::string_view text);
 
-  const std::filesystem::path& path() const { return path_; }
-
  private:
   void write(std::string_view text);
 

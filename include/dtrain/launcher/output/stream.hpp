@@ -44,7 +44,6 @@ class Stream {
 
   /// The last whole lines, up to 16 KiB, since the route was set.
   std::string tail() const;
-  const Route& route() const { return route_; }
   void match_window_size();
 
  private:

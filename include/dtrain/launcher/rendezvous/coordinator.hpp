@@ -45,6 +45,8 @@ class Coordinator {
   const Rules& rules() const { return rules_; }
 
  private:
+  static constexpr const char* kSpareNotice = "the job has all its nodes; this one waits as a spare";
+
   void admit(Join join);
   void welcome(Node& node);
   void on_ready(Node& node, Ready ready);

@@ -30,6 +30,8 @@ class LiveAttempt {
   bool failing() const { return failures_ > 0; }
   bool stopping() const { return stop_.has_value(); }
   bool all_stopped() const;
+  /// Once it is over: whether every rank succeeded, even if one gave cause for a Stop on the way.
+  bool ended_well() const;
 
   void observe(const NodeId& node, Observed observed);
   void stalled(const Stalled& stalled);

@@ -19,6 +19,8 @@ struct Exit {
   int signal = 0;  ///< 0 if it exited.
   double time = 0;
   uint64_t peak_memory_bytes = 0;
+
+  bool clean() const { return code == 0 && signal == 0; }
 };
 
 struct RankEvidence {
@@ -44,6 +46,13 @@ struct RankEvidence {
   /// When dtrain signalled it to stop. What it did afterwards may be the doing of that signal.
   std::optional<double> stop_time;
   bool killed = false;  ///< dtrain went on to send SIGKILL.
+
+  /// It exited with 0 of its own accord.
+  bool succeeded() const { return exit && exit->clean() && !stop_time; }
+  /// As under torchrun, the exit status has the last word: a hook may have made an exception a clean end.
+  bool failed() const {
+    return !succeeded() && (!start_error.empty() || exception || (exit && !exit->clean()));
+  }
 };
 
 struct NodeEvidence {
@@ -54,8 +63,8 @@ struct NodeEvidence {
   std::string lost;     ///< How the node was lost, as "its launcher died". Its ranks' evidence is then old.
   int stop_signal = 0;  ///< The signal that told its launcher to stop; SIGINT also for `dtrain stop`.
   int store_port = 0;   ///< The MASTER_PORT that its workers were given.
-  uint64_t oom_kills =
-      0;  ///< Since the attempt started: in the job's cgroup if it counts them, else on the host.
+  /// Since the attempt started: in the job's cgroup if it counts them, else on the host.
+  uint64_t oom_kills = 0;
   uint64_t memory_limit_bytes = 0;  ///< The cgroup's, or else the host's memory.
   uint64_t shm_size_bytes = 0;
   uint64_t shm_used_bytes = 0;

@@ -33,9 +33,6 @@ std::string folded_stacks(const Evidence& evidence);
 /// "rank 2", or "ranks 0-3, 7".
 std::string name_ranks(const std::vector<int>& ranks);
 
-/// "0.4s", "12s", "3m12s", "2h05m".
-std::string duration_text(double seconds);
-
 /// Drops colour codes and escapes other control characters, except newline and tab.
 std::string printable(std::string_view text);
 

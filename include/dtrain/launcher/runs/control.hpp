@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "dtrain/launcher/os/line_socket.hpp"
+#include "dtrain/launcher/os/listener.hpp"
 #include "dtrain/launcher/runs/run.hpp"
 
 namespace dtrain::runs {

@@ -7,6 +7,7 @@
 
 #include "../signatures.hpp"
 #include "../strings.hpp"
+#include "dtrain/launcher/os/signal_names.hpp"
 
 namespace dtrain::report {
 namespace {
@@ -93,8 +94,9 @@ void Chronicle::read_output(const Source& source, std::string_view text) {
     return;
   }
   const uint64_t horizon = 2 * kMuchProgress + 4 * kProgressLine * (scene_.highest_rank + 1);
-  if (last_event_.line > 0 && now_.progress - last_event_.progress < horizon)
+  if (last_event_.line > 0 && now_.progress - last_event_.progress < horizon) {
     now_.progress += progress_in(text);
+  }
   Line& recent = recent_[recent_count_++ % recent_.size()];
   recent.source = source;
   recent.text = text.substr(0, kLongestRecentLine);
@@ -143,7 +145,7 @@ void Chronicle::read_torchrun(const Source& source, std::string_view text, Marke
       break;
     }
     case Marker::kLauncherSignalled:
-      scene_.job.stop_signal = number_after(text, "Received ", signal_named_in(text));
+      scene_.job.stop_signal = number_after(text, "Received ", os::signal_named_in(text));
       break;
     default:
       break;
@@ -154,7 +156,7 @@ void Chronicle::read_torchrun(const Source& source, std::string_view text, Marke
 void Chronicle::read_parent(const Source& source, std::string_view text, Marked marked) {
   switch (marked.marker) {
     case Marker::kSpawnedExit: {
-      const int signal = signal_named_in(text);
+      const int signal = os::signal_named_in(text);
       ending_of(-2 - marked.number) = {.source = {.rank = marked.number},
                                        .code = signal != 0 ? -signal : number_after(text, "exit code ", 1),
                                        .line = now_.line};
@@ -167,8 +169,9 @@ void Chronicle::read_parent(const Source& source, std::string_view text, Marked 
       break;
     case Marker::kRankOfProcess:
       if (scene_.rank_of_process.size() >= kMostProcesses) scene_.rank_of_process.clear();
-      if (const int pid = number_after(text, "pid=", source.process); pid >= 0)
+      if (const int pid = number_after(text, "pid=", source.process); pid >= 0) {
         scene_.rank_of_process[pid] = marked.number;
+      }
       scene_.highest_rank = std::max(scene_.highest_rank, marked.number);
       break;
     default:
@@ -239,7 +242,7 @@ void Chronicle::read_failure(const Source& source, std::string_view text, int co
 void Chronicle::read_tasks(std::string_view text) {
   if (!scene_.tasks_are_ranks) return;
   const std::string_view how = after(after(text, ": task"), ": ");
-  const int signal = how.starts_with("Out Of Memory") ? SIGKILL : signal_named_in(how);
+  const int signal = how.starts_with("Out Of Memory") ? SIGKILL : os::signal_named_in(how);
   if (how.starts_with("Out Of Memory")) scene_.job.oom_kills = 1;
   for (const int task : listed_numbers(after(after(text, ": task"), " "))) {
     Ending& ending = ending_of(-2 - task);
@@ -273,7 +276,7 @@ bool Chronicle::is_launchers_own(const Utterance& utterance) {
   const bool accelerate = type.ends_with("CalledProcessError") &&
                           contains(utterance.text.traceback, "accelerate/commands/launch.py");
   if (accelerate && scene_.endings.empty()) {
-    const int signal = signal_named_in(after(message, "died with"));
+    const int signal = os::signal_named_in(after(message, "died with"));
     ending_of(-2) = {.source = {.rank = 0},
                      .code = signal != 0 ? -signal : number_after(message, "exit status ", 1),
                      .line = now_.line};
@@ -384,12 +387,14 @@ void Chronicle::close_attempt(uint64_t last_line) {
 
   Evidence evidence = evidence_of(scene_);
   Attempt attempt{.attempt = report_.attempts.empty() ? 0 : report_.attempts.back().attempt + 1};
-  for (const NodeEvidence& node : evidence.nodes)
+  for (const NodeEvidence& node : evidence.nodes) {
     attempt.world_size = std::max(attempt.world_size, node.ranks.back().rank + 1);
+  }
   conclude(attempt, std::move(evidence));
   complete(attempt.diagnosis);
-  if (report_.attempts.size() == kMostAttempts)
+  if (report_.attempts.size() == kMostAttempts) {
     report_.attempts.erase(report_.attempts.begin() + kMostAttempts / 2, report_.attempts.end() - 8);
+  }
   report_.attempts.push_back(std::move(attempt));
   abridge(report_);
   scene_ = std::move(next);

@@ -54,11 +54,13 @@ bool OwnSummary::read(std::string_view line) {
 
 void OwnSummary::read_row(std::string_view text) {
   if (label_ == "Reason") reason_ = text;
-  if (label_ == "Root cause")
+  if (label_ == "Root cause") {
     diagnosis_.root_cause = Cause{.kind = kind_in_title(text), .ranks = ranks_named(text)};
+  }
   if (label_ == "Hint" && diagnosis_.root_cause) diagnosis_.root_cause->hint = text;
-  if (label_ == "Also" && !ranks_named(text).empty())
+  if (label_ == "Also" && !ranks_named(text).empty()) {
     diagnosis_.other_causes.push_back(cause_in_headline(text));
+  }
   if (label_ == "Then") {
     diagnosis_.victims = ranks_named(text);
     diagnosis_.stopped = ranks_named(after(text, "dtrain stopped "));

@@ -29,8 +29,9 @@ std::optional<int> take_number(std::string_view& text) {
 bool take_bracket(std::string_view& text, Source& source) {
   text.remove_prefix(1);
   const bool global = skip(text, "rank");
-  while (!global && !text.empty() && ((text[0] >= 'a' && text[0] <= 'z') || text[0] == '_'))
+  while (!global && !text.empty() && ((text[0] >= 'a' && text[0] <= 'z') || text[0] == '_')) {
     text.remove_prefix(1);
+  }
   const std::optional<int> number = take_number(text);
   if (!number) return false;
   if (skip(text, ",")) {
@@ -55,8 +56,9 @@ bool take_ray(std::string_view& text, Source& source) {
 
 /// As in 2027-01-02T13:05:01.123Z, from kubectl, Docker or a CI service.
 bool take_timestamp(std::string_view& text) {
-  if (text.size() < 20 || text[4] != '-' || text[7] != '-' || text[10] != 'T' || text[13] != ':')
+  if (text.size() < 20 || text[4] != '-' || text[7] != '-' || text[10] != 'T' || text[13] != ':') {
     return false;
+  }
   text.remove_prefix(std::min(text.find_first_of(" \t"), text.size() - 1) + 1);
   return true;
 }

@@ -12,6 +12,7 @@
 #include "../strings.hpp"
 #include "chronicle.hpp"
 #include "dtrain/common/error.hpp"
+#include "dtrain/common/files.hpp"
 #include "prefix.hpp"
 
 namespace dtrain::report {
@@ -21,7 +22,6 @@ constexpr auto kNone = std::string_view::npos;
 /// A longer line is read in parts.
 constexpr size_t kLongestLine = size_t{256} << 10;
 constexpr size_t kBlockBytes = size_t{64} << 10;
-constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 void refuse_other_formats(std::string_view start) {
   if (start.starts_with("\x1f\x8b") || start.starts_with("\x28\xb5\x2f\xfd") ||
@@ -34,18 +34,9 @@ void refuse_other_formats(std::string_view start) {
   }
   if (start.starts_with("\x7f"
                         "ELF") ||
-      start.starts_with("PK\x03\x04"))
+      start.starts_with("PK\x03\x04")) {
     throw Error("it is a binary file, not a console log");
-}
-
-/// Fills the block unless the input ends first.
-std::string_view read_block(int fd, std::span<char> block) {
-  size_t filled = 0;
-  for (ssize_t count = -1; count != 0 && filled < block.size(); filled += std::max<ssize_t>(count, 0)) {
-    count = ::read(fd, &block[filled], block.size() - filled);
-    if (count < 0 && errno != EINTR) throw Error("{}", error_text());
   }
-  return {block.data(), filled};
 }
 
 bool opens_report(std::string_view start) {
@@ -147,14 +138,19 @@ Report SavedLog::finish(std::string name) {
 
 Report read_saved(int fd, const std::string& name) try {
   std::vector<char> block(kBlockBytes);
-  std::string_view bytes = read_block(fd, block);
+  const auto next_block = [&] {
+    const auto bytes = read_block(fd, block);
+    if (!bytes) throw Error("{}", error_text());
+    return *bytes;
+  };
+  std::string_view bytes = next_block();
   if (opens_report(bytes)) {
     std::string text;
-    for (; !bytes.empty(); bytes = read_block(fd, block)) text += bytes;
+    for (; !bytes.empty(); bytes = next_block()) text += bytes;
     return read_report(text);
   }
   SavedLog log;
-  for (; !bytes.empty(); bytes = read_block(fd, block)) log.read(bytes);
+  for (; !bytes.empty(); bytes = next_block()) log.read(bytes);
   return log.finish(name);
 } catch (const Error& error) {
   throw Error("cannot read {}: {}", name, error.what());

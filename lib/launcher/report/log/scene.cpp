@@ -6,6 +6,7 @@
 
 #include "../signatures.hpp"
 #include "../strings.hpp"
+#include "dtrain/launcher/os/signal_names.hpp"
 
 namespace dtrain::report {
 namespace {
@@ -118,8 +119,9 @@ class Casting {
     rank.killed = ending.killed;
     if (ending.signalled_at) rank.stop_time = static_cast<double>(*ending.signalled_at);
     const auto time = static_cast<double>(std::max(ending.line, ending.signalled_at.value_or(0)));
-    if (ending.code)
+    if (ending.code) {
       rank.exit = Exit{.code = std::max(*ending.code, 0), .signal = std::max(-*ending.code, 0), .time = time};
+    }
     if (!ending.recorded) return;
     rank.exception = ending.recorded;
     worker.spoke = true;
@@ -187,12 +189,14 @@ class Casting {
     std::vector<Worker*> owners = failed;
     // A crash explains itself, and an unsigned traceback beside it may have been handled.
     if (explained && failed.empty() && faults > 0) return;
-    if (leading >= failed.size() + stopped.size())
+    if (leading >= failed.size() + stopped.size()) {
       owners.insert(owners.end(), stopped.begin(), stopped.end());
+    }
     const bool certain = alike && (leading == exceptions.size() || failed.size() <= faults);
     if (certain && !owners.empty()) {
-      for (size_t index = 0; index < owners.size(); ++index)
+      for (size_t index = 0; index < owners.size(); ++index) {
         give(*owners[index], *exceptions[index % leading]);
+      }
       return;
     }
     if (explained && failed.empty()) return;
@@ -213,9 +217,10 @@ class Casting {
         give(nameless_worker(), utterance);
       }
       for (Worker* worker : dead) {
-        const int signal = signal_named_in(first_line(utterance.text.traceback));
-        if (utterance.form == Form::kRemark || signal == worker->evidence.exit->signal)
+        const int signal = os::signal_named_in(first_line(utterance.text.traceback));
+        if (utterance.form == Form::kRemark || signal == worker->evidence.exit->signal) {
           give(*worker, utterance);
+        }
       }
     }
   }
@@ -224,8 +229,9 @@ class Casting {
     if (!worker.evidence.stderr_tail.empty()) return;
     for (const auto& [source, text] : scene_.last_output) {
       const std::optional<int> rank = rank_of(source);
-      if (rank == worker.evidence.rank || (!rank && worker.evidence.stderr_tail.empty()))
+      if (rank == worker.evidence.rank || (!rank && worker.evidence.stderr_tail.empty())) {
         worker.evidence.stderr_tail = text;
+      }
     }
   }
 

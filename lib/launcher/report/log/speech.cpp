@@ -62,8 +62,9 @@ bool Speech::read_crash(Stream& stream, std::string_view line, Marker marker) {
     flush(stream);
     return false;
   }
-  if (stream.crash_stack.size() < kLongestStack)
+  if (stream.crash_stack.size() < kLongestStack) {
     stream.crash_stack.append(line.substr(0, 1024)).push_back('\n');
+  }
   return true;
 }
 

@@ -155,8 +155,9 @@ bool surely_exception(std::string_view line) {
 
 void Untangler::keep(std::string_view line) {
   // The end of a deep recursion says more than its middle.
-  if (text_.size() > kLongestText)
+  if (text_.size() > kLongestText) {
     text_.erase(kLongestText / 4, text_.find('\n', kLongestText / 2) - kLongestText / 4);
+  }
   text_.append(line).push_back('\n');
 }
 

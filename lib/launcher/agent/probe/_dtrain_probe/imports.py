@@ -119,9 +119,8 @@ class ImportWatch:
         if self._before is None:
             return ""
         if not self._started and not getattr(sys.flags, "safe_path", False):
-            self._before.path.insert(
-                0, sys.path[0]
-            )  # Python adds the script's folder after the probe has run.
+            # Python adds the script's folder after the probe has run.
+            self._before.path.insert(0, sys.path[0])
         self._started = True
         return _Surroundings().obstacle(self._before, torch_is_loaded=name == "torch._dynamo")
 

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "dtrain/launcher/report/report.hpp"
+
+namespace dtrain::agent {
+
+/// A run's figures in Prometheus's text format.
+std::string metrics_text(const report::Report& report, const std::optional<channel::Progress>& progress);
+
+}  // namespace dtrain::agent

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "dtrain/engine/train/job.hpp"
+
+namespace dtrain::engine {
+
+/// Notes settings that are each valid, and do not go together.
+void check_combinations(const Job& job, const Options& root);
+
+/// Runs samples through the models and losses, so that what does not fit is a mistake in the job.
+void try_out(const Job& job, const Options& root);
+
+}  // namespace dtrain::engine
