@@ -1,0 +1,47 @@
+"""What a release stored still opens whole. Each numbered folder was written in that format, and never changes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import needs_engine
+from safetensors.numpy import load_file
+
+pytestmark = pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name
+)
+
+
+def holds(whole, part):
+    """Whether `whole` is `part`, but for keys that were added since."""
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], part[key]) for key in part)
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def test_a_run_report_opens(box, stored):
+    report = json.loads((stored / "run/report.json").read_text())
+    assert holds(box.report(stored / "run"), {key: report[key] for key in report.keys() - {"format"}})
+    assert "ValueError: corrupt shard 17" in box.run("inspect", stored / "run/report.json", status=0).stdout
+
+
+@needs_engine
+def test_a_job_finds_its_checkpoint_and_ends_as_it_did_then(box, stored):
+    [finished] = stored.glob("job-*")
+    output = shutil.copytree(finished, box.folder / "runs" / finished.name)
+    (output / "model.safetensors").unlink()
+
+    assert "Resuming from the checkpoint of step 8" in box.launch(stored / "job.yaml").stdout
+    weights = load_file(output / "model.safetensors")
+    for name, expected in load_file(finished / "model.safetensors").items():
+        np.testing.assert_allclose(weights[name], expected, atol=1e-5)
+
+    def rates(folder):
+        rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return [(row["step"], row.get("lr")) for row in rows]
+
+    assert rates(output) == rates(finished)
