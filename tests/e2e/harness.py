@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("DTRAIN_BUILD_DIR", ROOT / "build"))
 DTRAIN = BUILD / "bin" / "dtrain"
 ENGINE = BUILD / "libexec/dtrain/dtrain-worker"
+FAKE_DRIVER = BUILD / "tests/fake-cuda"
 SANITIZED = b"san_init" in DTRAIN.read_bytes()
 TORCHRUN = Path(sys.executable).parent / "torchrun"
 SEARCH_PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sbin"

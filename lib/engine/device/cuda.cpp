@@ -10,6 +10,8 @@ namespace dtrain::engine {
 
 int gpu_count() { return c10::cuda::device_count(); }
 
+bool wastes_gpus() { return false; }
+
 std::function<void()> capture_graph(const std::function<void()>& work) {
   constexpr int kWarmUps = 3;  // Libraries allocate their workspaces and choose kernels outside the capture.
   auto graph = std::make_shared<at::cuda::CUDAGraph>();

@@ -39,6 +39,10 @@ bool read_device(const Options& options) {
   if (device == "cuda" && !on_gpu) {
     options.refuse("device", "there is no GPU, or the engine was built without CUDA");
   }
+  if (device == "auto" && wastes_gpus()) {
+    options.note("device",
+                 "is the CPU, since this engine was built without CUDA. scripts/cuda builds one for GPUs");
+  }
   return on_gpu;
 }
 

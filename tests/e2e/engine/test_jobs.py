@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from harness import ENGINE, ROOT
+from harness import ENGINE, FAKE_DRIVER, ROOT
 from jobs import EXAMPLE_WORKER, NOISY, Job, Output, arrays, assert_close, layer, sequential
 from safetensors.numpy import save_file
 
@@ -40,6 +40,12 @@ def test_the_example_worker_learns_from_ragged_labels(box, precision):
     job = ROOT / "apps" / "example-worker" / "squares.yaml"
     evaluations = run_shipped(box, "--no-python", EXAMPLE_WORKER, job, f"train.precision={precision}")
     assert evaluations[-1]["loss"] < 0.005  # Guessing the same everywhere gives 0.036.
+
+
+def test_an_engine_without_cuda_says_so_on_a_host_with_gpus(box):
+    with_driver = {"LD_LIBRARY_PATH": FAKE_DRIVER}
+    assert "built without CUDA" in Job(box).run(env=with_driver).text
+    assert "built without CUDA" not in Job(box).check("train.device=cpu", env=with_driver)
 
 
 def test_order_and_augmentation_do_not_depend_on_the_workers(box):

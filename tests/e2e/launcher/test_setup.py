@@ -9,9 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import BUILD, DTRAIN, ENGINE, SANITIZED, require_engine
-
-FAKE_DRIVER = BUILD / "tests/fake-cuda"
+from harness import DTRAIN, ENGINE, FAKE_DRIVER, SANITIZED, require_engine
 
 
 def copy_of_dtrain(prefix):
