@@ -1,17 +1,16 @@
 // Hostfiles, host lists, Slurm's node lists and endpoints. No accepted host may pass for an option of ssh.
 
-#include <cstdint>
-
 #include "dtrain/launcher/cluster/hosts.hpp"
 #include "dtrain/launcher/cluster/schedulers.hpp"
 #include "dtrain/launcher/os/endpoint.hpp"
+#include "fuzz.hpp"
 
 namespace {
 
 template <typename Parse>
 void accept_or_refuse(Parse parse) try {
   for (const dtrain::cluster::Host& host : parse()) {
-    if (host.name.empty() || host.name.starts_with('-') || host.slots.value_or(1) < 1) __builtin_trap();
+    dtrain::testing::require(!host.name.empty() && !host.name.starts_with('-') && host.slots.value_or(1) > 0);
   }
 } catch (const dtrain::UsageError&) {
   return;
@@ -19,10 +18,7 @@ void accept_or_refuse(Parse parse) try {
 
 }  // namespace
 
-// NOLINTNEXTLINE(readability-identifier-naming)
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace dtrain;
-  const std::string_view text(reinterpret_cast<const char*>(data), size);
+void dtrain::testing::fuzz(std::string_view text) {
   accept_or_refuse([&] { return cluster::parse_hostfile(text, "hosts"); });
   accept_or_refuse([&] { return cluster::parse_host_list(text); });
   accept_or_refuse([&] {
@@ -30,5 +26,4 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     return std::vector<cluster::Host>();
   });
   os::parse_endpoint(text, 1);
-  return 0;
 }

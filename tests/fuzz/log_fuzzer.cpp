@@ -1,37 +1,34 @@
-// A saved log, through the diagnosis to every form of the report.
-
-#include <cstdlib>
+// A saved log or a stored report, through the diagnosis to every form of the report.
 
 #include "dtrain/common/error.hpp"
+#include "dtrain/common/text.hpp"
 #include "dtrain/launcher/report/html.hpp"
 #include "dtrain/launcher/report/saved_log.hpp"
 #include "dtrain/launcher/report/text.hpp"
+#include "fuzz.hpp"
 
 namespace dtrain::report {
 namespace {
 
 std::optional<Report> read_in_halves(std::string_view input) try {
+  if (input.starts_with('{')) return read_report(input);
   SavedLog log;
   log.read(input.substr(0, input.size() / 2));
   log.read(input.substr(input.size() / 2));
   return log.finish("fuzz.log");
 } catch (const Error&) {
-  return std::nullopt;  // Not text.
+  return std::nullopt;  // Neither.
 }
 
 void run(std::string_view input) {
   const std::optional<Report> report = read_in_halves(input);
   if (!report) return;
-  if (details(*report, /*colour=*/false).find('\x1b') != std::string::npos) std::abort();
-  if (html_page(*report).find("<script") != std::string::npos) std::abort();
-  if (read_report(write_report(*report)).outcome != report->outcome) std::abort();
+  testing::require(!contains(details(*report, /*colour=*/false), "\x1b"));
+  testing::require(!contains(html_page(*report), "<script"));
+  testing::require(read_report(write_report(*report)).outcome == report->outcome);
 }
 
 }  // namespace
 }  // namespace dtrain::report
 
-// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
-extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
-  dtrain::report::run({data, size});
-  return 0;
-}
+void dtrain::testing::fuzz(std::string_view input) { report::run(input); }

@@ -1,10 +1,10 @@
 // Two clients' bytes, cut at places that the input picks, through the decoder and the key space.
 
 #include <array>
-#include <cstdlib>
 #include <string>
 
 #include "dtrain/launcher/store/key_space.hpp"
+#include "fuzz.hpp"
 
 namespace dtrain::store {
 namespace {
@@ -18,7 +18,7 @@ struct Peer {
 void drain(Replies& replies) {
   std::array<std::string_view, 2> pieces;
   while (replies.size() > 0) {
-    if (replies.peek(pieces) == 0) std::abort();
+    testing::require(replies.peek(pieces) > 0);
     replies.consume(std::string(pieces[0]).size());
   }
 }
@@ -29,7 +29,7 @@ bool receive(KeySpace& keys, Peer& peer, std::string_view bytes) {
   for (Request request;;) {
     const Decoded decoded = peer.decoder.decode(peer.unread, request);
     if (decoded == Decoded::kAmbiguous) peer.decoder.assume_delete();
-    if (decoded == Decoded::kIncomplete && peer.decoder.size() <= peer.unread.size()) std::abort();
+    testing::require(decoded != Decoded::kIncomplete || peer.decoder.size() > peer.unread.size());
     if (decoded != Decoded::kRequest) return decoded != Decoded::kInvalid;
     if (!keys.execute(peer.client, request)) return false;
     peer.unread.erase(0, peer.decoder.size());
@@ -51,14 +51,10 @@ void run(std::string_view input) {
     if ((choice & 2U) != 0) drain(peer.client.replies);
   }
   for (Peer& peer : peers) drain(peer.client.replies);
-  if (keys.lingering_bytes() != 0) std::abort();
+  testing::require(keys.lingering_bytes() == 0);
 }
 
 }  // namespace
 }  // namespace dtrain::store
 
-// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
-extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
-  dtrain::store::run({data, size});
-  return 0;
-}
+void dtrain::testing::fuzz(std::string_view input) { store::run(input); }

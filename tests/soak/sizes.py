@@ -1,18 +1,20 @@
-"""Ten times the usual sizes, each under a cap on time and on the launcher's memory."""
+"""Ten times the usual sizes, each under a cap on time and on the memory of its largest process."""
 
+import json
 import os
+import shutil
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from harness import DTRAIN, Sandbox
+from harness import DTRAIN, ROOT, Sandbox
 
 MOST_SECONDS = 300
 MOST_MIB = 128
 
 
-def capped(box, title, *words, status=0):
+def capped(box, title, *words, status=0, most_mib=MOST_MIB):
     start = time.monotonic()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen(
@@ -20,8 +22,32 @@ def capped(box, title, *words, status=0):
     )
     _, outcome, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(outcome)
-    print(f"{title:<34} {time.monotonic() - start:6.2f} s {usage.ru_maxrss / 1024:6.1f} MiB", flush=True)
-    assert process.returncode == status and usage.ru_maxrss < MOST_MIB * 1024
+    print(f"{title:<36} {time.monotonic() - start:6.2f} s {usage.ru_maxrss / 1024:6.1f} MiB", flush=True)
+    assert process.returncode == status and usage.ru_maxrss < most_mib * 1024
+
+
+def train_on_a_million_images(box):
+    pictures = sorted((ROOT / "configs/data/fashion-mnist/pictures").glob("*/*.png"))
+    for label in range(1000):
+        folder = box.folder / f"images/{label}"
+        folder.mkdir(parents=True)
+        first = shutil.copy(pictures[label % len(pictures)], folder / "0.png")
+        for number in range(1, 1000):
+            os.link(first, folder / f"{number}.png")
+    job = box.write(
+        "million.yaml",
+        """
+        output: trained
+        data: {train: {type: image_folder, root: images, channels: 1}}
+        model: {type: Sequential, layers: [{type: Flatten}, {type: Linear, in_features: 784, out_features: 1000}]}
+        loss: {type: CrossEntropyLoss}
+        optimizer: {type: SGD}
+        train: {epochs: 1, global_batch_size: 1000}
+        """,
+    )
+    capped(box, "Checking a job of a million images", "check", job, most_mib=512)
+    capped(box, "An epoch of them, on two workers", "launch", "--nproc-per-node", 2, job, most_mib=512)
+    assert json.loads((box.folder / "trained/metrics.jsonl").read_text().splitlines()[-1])["step"] == 1000
 
 
 def main(box):
@@ -61,6 +87,9 @@ def main(box):
         )
     del block
     capped(box, "Inspecting a saved log of 5 GB", "inspect", log)
+    log.unlink()
+
+    train_on_a_million_images(box)
 
 
 if __name__ == "__main__":
