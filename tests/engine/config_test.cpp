@@ -32,8 +32,9 @@ TEST_CASE("aliases, merge keys and !join are resolved") {
   CHECK(root.find("d")->text == "/data/7");
 }
 
-TEST_CASE("a byte order mark, CRLF and JSON change nothing") {
-  for (const char* text : {"\xef\xbb\xbf# note\r\n\r\na:\r\n  b: 1\r\n", "{\n\t\"a\": {\"b\": 1}\n}"}) {
+TEST_CASE("a byte order mark, other line ends and JSON change nothing") {
+  for (const char* text :
+       {"\xef\xbb\xbf# note\r\n\r\na:\r\n  b: 1\r\n", "a:\r  b: 1\r", "{\n\t\"a\": {\"b\": 1}\n}"}) {
     CHECK(parse(text).find("a")->find("b")->text == "1");
   }
 }
@@ -53,6 +54,8 @@ TEST_CASE("documents that are ambiguous or absurd are refused") {
   CHECK_THROWS_WITH(parse("a: 1\n---\na: 2"), ContainsSubstring("second document"));
   CHECK_THROWS_WITH(parse("a: !!python/object x"), ContainsSubstring("unknown tag"));
   CHECK_THROWS_WITH(parse("a: 1\n b: [2"), ContainsSubstring("job.yaml:2: not valid YAML"));
+  CHECK_THROWS_WITH(parse("a:\n\tb: 1\n\tc: 2"), ContainsSubstring("Line 2 is indented with a tab"));
+  CHECK_THROWS_WITH(parse("a:\u00a0\n  b: 1"), ContainsSubstring("Line 1 has a no-break space"));
 }
 
 TEST_CASE("overrides reach maps and lists, and make sections") {

@@ -10,6 +10,7 @@
 #include <yaml-cpp/parser.h>
 
 #include "dtrain/common/error.hpp"
+#include "dtrain/common/text.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -181,6 +182,20 @@ class TreeBuilder : public YAML::EventHandler {
   bool started_ = false;
 };
 
+/// What an editor does not show, on the line where parsing failed or the one before it.
+std::string unseen_cause(std::string_view text, int failed_line) {
+  const std::vector<std::string_view> lines = split(text, '\n');
+  for (int line = std::max(failed_line - 1, 0); line <= failed_line && line < std::ssize(lines); ++line) {
+    if (contains(lines[line].substr(0, lines[line].find_first_not_of(" \t")), "\t")) {
+      return fmt::format(". Line {} is indented with a tab; use spaces", line + 1);
+    }
+    if (contains(lines[line], "\u00a0")) {
+      return fmt::format(". Line {} has a no-break space; use a plain one", line + 1);
+    }
+  }
+  return "";
+}
+
 void mark_as_override(Node& node) {
   node.line = 0;
   std::ranges::for_each(node.children, mark_as_override);
@@ -215,15 +230,20 @@ const Node* Node::find(std::string_view name) const {
   return found == children.end() ? nullptr : &*found;
 }
 
-Node parse_document(std::string_view text, const std::string& source) try {
-  std::istringstream stream{std::string(text)};
-  YAML::Parser parser(stream);
-  TreeBuilder builder(source);
-  while (parser.HandleNextDocument(builder)) {
+Node parse_document(std::string_view text, const std::string& source) {
+  std::string lines(text);
+  if (!contains(text, "\n")) std::ranges::replace(lines, '\r', '\n');  // YAML allows it; the parser does not.
+  try {
+    std::istringstream stream(lines);
+    YAML::Parser parser(stream);
+    TreeBuilder builder(source);
+    while (parser.HandleNextDocument(builder)) {
+    }
+    return builder.take();
+  } catch (const YAML::Exception& error) {
+    throw UsageError("{}:{}: not valid YAML: {}{}", source, error.mark.line + 1, error.msg,
+                     unseen_cause(lines, error.mark.line));
   }
-  return builder.take();
-} catch (const YAML::Exception& error) {
-  throw UsageError("{}:{}: not valid YAML: {}", source, error.mark.line + 1, error.msg);
 }
 
 void apply_override(Node& root, std::string_view assignment) {
@@ -237,10 +257,9 @@ void apply_override(Node& root, std::string_view assignment) {
         assignment);
   }
   Node* node = &root;
-  std::istringstream names{std::string(key)};
-  for (std::string name; std::getline(names, name, '.');) {
+  for (const std::string_view name : split(key, '.')) {
     node->aliased = false;  // Its aliases were copied already, so a change to it has to count by itself.
-    node = &descend(*node, name, key);
+    node = &descend(*node, std::string(name), key);
   }
   Node value = parse_override(assignment.substr(equals + 1), key);
   value.key = node->key;

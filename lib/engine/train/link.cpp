@@ -86,7 +86,7 @@ void Link::report_failure(const channel::Exception& exception) {
   report_exit();
   send(exception);
   if (!socket_) {
-    write_all(STDERR_FILENO, fmt::format("dtrain-worker: {}\n{}", exception.message, exception.traceback));
+    write_all(STDERR_FILENO, fmt::format("dtrain: {}\n{}", exception.message, exception.traceback));
   }
 }
 
