@@ -39,7 +39,7 @@ add_custom_target(dtrain_share ALL DEPENDS ${generated}/dtrain.1)
 install(FILES ${generated}/dtrain.bash DESTINATION ${prefix}/share/bash-completion/completions RENAME dtrain COMPONENT launcher)
 install(FILES ${generated}/dtrain.zsh DESTINATION ${prefix}/share/zsh/site-functions RENAME _dtrain COMPONENT launcher)
 install(FILES ${generated}/dtrain.1 DESTINATION ${prefix}/share/man/man1 COMPONENT launcher)
-install(FILES LICENSE DESTINATION ${prefix}/share/dtrain COMPONENT launcher)
+install(FILES LICENSE NOTICE DESTINATION ${prefix}/share/dtrain COMPONENT launcher)
 
 if(NOT DTRAIN_ENGINE)
   return()
