@@ -29,4 +29,14 @@ TEST_CASE("a malformed line is no message") {
   }
 }
 
+TEST_CASE("a number is read only into a field that it fits") {
+  const auto with_signal = [](const std::string& number) {
+    return decode_up(R"({"type": "hello", "stack_signal": )" + number + "}");
+  };
+  CHECK(std::get<Hello>(with_signal("-2147483648").value()).stack_signal == -2147483648);
+  for (const char* number : {"2147483648", "-2147483649", "18446744073709551615", "1e300", "1.5", "true"}) {
+    CHECK_FALSE(with_signal(number));
+  }
+}
+
 }  // namespace dtrain::channel

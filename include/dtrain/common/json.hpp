@@ -2,9 +2,11 @@
 
 // How structs travel as JSON. This header is slow to compile: include it from sources, not from headers.
 
+#include <concepts>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 
 #include <nlohmann/json.hpp>
@@ -31,6 +33,26 @@ struct nlohmann::adl_serializer<std::optional<T>> {
   template <typename Json>
   static void from_json(const Json& json, std::optional<T>& value) {
     value = json.is_null() ? std::nullopt : std::optional<T>(json.template get<T>());
+  }
+};
+
+/// The library would cast any number to an integer, whether or not it fits.
+template <std::integral T>
+  requires(!std::same_as<T, bool>)
+struct nlohmann::adl_serializer<T> {
+  template <typename Json>
+  static void to_json(Json& json, T value) {
+    nlohmann::to_json(json, value);
+  }
+  template <typename Json>
+  static void from_json(const Json& json, T& value) {
+    const auto take = [&value](const auto* given) {
+      if (given != nullptr) value = static_cast<T>(*given);
+      return given != nullptr && std::cmp_equal(+value, *given);
+    };
+    const bool fits = json.is_number_unsigned() ? take(json.template get_ptr<const uint64_t*>())
+                                                : take(json.template get_ptr<const int64_t*>());
+    if (!fits) throw Json::out_of_range::create(406, "expected a whole number that fits its field", &json);
   }
 };
 

@@ -13,6 +13,7 @@ namespace {
 constexpr int64_t kMaxPixels = int64_t{1} << 27;
 
 Bitmap allocate(int64_t height, int64_t width, int channels) {
+  if (height < 1 || width < 1) throw Error("it holds no picture");
   if (height * width > kMaxPixels) {
     throw Error("{} x {} is over the limit of {} pixels", width, height, kMaxPixels);
   }
@@ -43,9 +44,9 @@ void reduce_channels(const Bitmap& bitmap, int given, int wanted) {
 }
 
 Bitmap decode_jpeg(std::string_view file, int channels) {
-  thread_local const std::unique_ptr<void, void (*)(tjhandle)> kDecoder(tj3Init(TJINIT_DECOMPRESS),
-                                                                        tj3Destroy);
-  tjhandle decoder = kDecoder.get();
+  // One for each file, since a decoder keeps the last file's tables and size for a file that lacks them.
+  const std::unique_ptr<void, void (*)(tjhandle)> owner(tj3Init(TJINIT_DECOMPRESS), tj3Destroy);
+  tjhandle decoder = owner.get();
   const auto check = [&](int status) {
     const std::string_view reason = status == 0 ? "" : tj3GetErrorStr(decoder);
     // Other warnings are about stray bytes and metadata, which leave the pixels whole.

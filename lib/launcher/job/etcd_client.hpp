@@ -4,8 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include <nlohmann/json.hpp>
-
+#include "dtrain/common/json.hpp"
 #include "dtrain/launcher/os/endpoint.hpp"
 
 namespace dtrain::job {

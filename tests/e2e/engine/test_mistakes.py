@@ -142,6 +142,13 @@ def test_a_corrupt_image_is_reported_with_its_file(box, name):
     )
 
 
+def test_a_jpeg_without_a_picture_does_not_pass_for_the_one_before(box):
+    Image.new("RGB", (8, 8)).save(box.write("photos/cat/1.jpg", ""))
+    box.write("photos/cat/2.jpg", "").write_bytes(b"\xff\xd8\xff\xd9")
+    job = Job(box, data={"train": layer("image_folder", root="photos"), "eval": None})
+    assert "cannot decode photos/cat/2.jpg: it holds no picture" in job.check(status=2)
+
+
 def test_targets_that_could_not_follow_a_flip_are_refused(box):
     masks = arrays(box, "masks", pictures(5, 0)[0], np.zeros((5, 8, 8), np.int64))
     job = Job(box, data={"train": masks | {"transforms": [layer("RandomHorizontalFlip", p=1)]}})
