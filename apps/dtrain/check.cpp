@@ -15,7 +15,8 @@ void add_check(CLI::App& app) {
   command
       ->add_option("--workers,--nproc-per-node,--nproc_per_node", flags->workers,
                    "Plan for this many workers (1)")
-      ->check(CLI::Range(1, 1 << 20));
+      ->type_name("N")
+      ->check(CLI::Range(1, 1 << 20).description(""));
   command->callback([flags] {
     os::Environment environment = os::current_environment();
     std::vector<std::string> arguments{options::prepare_engine(environment), "--check"};

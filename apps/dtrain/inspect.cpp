@@ -8,6 +8,7 @@
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/unique_fd.hpp"
+#include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/terminal.hpp"
 #include "dtrain/launcher/report/html.hpp"
 #include "dtrain/launcher/report/saved_log.hpp"
@@ -38,7 +39,10 @@ report::Report load(const std::string& subject) {
 
 void inspect(const InspectFlags& flags) {
   const report::Report report = load(flags.subject);
-  if (!flags.html.empty()) write_file_atomically(flags.html, html_page(report));
+  if (!flags.html.empty()) {
+    write_file_atomically(flags.html, html_page(report));
+    log::info("wrote {}", flags.html);
+  }
   if (flags.json) {
     fmt::print("{}", write_report(report));
   } else if (flags.rank) {

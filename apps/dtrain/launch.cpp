@@ -22,7 +22,9 @@ Flags may be spelled with underscores, and PET_NAME gives a default to each of t
 )";
 
 std::string help() {
-  CLI::App app("Runs a script or a job file on one worker for each GPU.", "dtrain launch");
+  CLI::App app(
+      "Runs a script or a job file on several workers. `--nproc-per-node gpu` starts one for each GPU.",
+      "dtrain launch");
   app.set_help_flag();
   app.usage(kUsage);
   app.get_formatter()->column_width(42);

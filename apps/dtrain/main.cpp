@@ -1,7 +1,10 @@
+#include <algorithm>
 #include <vector>
 
 #include "commands.hpp"
 #include "dtrain/common/error.hpp"
+#include "dtrain/common/suggestions.hpp"
+#include "dtrain/common/text.hpp"
 #include "dtrain/launcher/options/engine.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/pipe.hpp"
@@ -18,12 +21,17 @@ std::string version() {
 }
 
 void add_commands(CLI::App& app) {
-  app.add_subcommand("launch",
-                     "Run a script or a job file on one worker for each GPU; takes torchrun's flags");
+  app.add_subcommand("launch", "Run a script or a job file on several workers; takes torchrun's flags");
   for (const auto add :
        {add_inspect, add_status, add_runs, add_logs, add_stop, add_check, add_store, add_doctor}) {
     add(app);
   }
+}
+
+std::string advice_for(const std::string& word) {
+  if (word.starts_with('-') || contains(word, ".")) return "In place of `torchrun`, write `dtrain launch`.";
+  const std::string nearest = nearest_name(word, command_names());
+  return nearest.empty() ? "See `dtrain --help`." : fmt::format("Did you mean {}?", nearest);
 }
 
 int run_subcommand(int argc, char** argv) {
@@ -32,6 +40,7 @@ int run_subcommand(int argc, char** argv) {
       "dtrain");
   app.require_subcommand(1);
   app.set_version_flag("--version", version);
+  app.set_help_flag("-h,--help", "Print this help; each command has its own");
   add_commands(app);
   try {
     app.parse(argc, argv);
@@ -41,7 +50,7 @@ int run_subcommand(int argc, char** argv) {
     return failure.get_exit_code();
   } catch (const CLI::ParseError& error) {
     if (argc > 1 && app.get_subcommands().empty()) {
-      throw UsageError("'{}' is not a command. See `dtrain --help`.", argv[1]);
+      throw UsageError("'{}' is not a command. {}", argv[1], advice_for(argv[1]));
     }
     throw UsageError("{}. See `dtrain --help`.", error.what());
   }
@@ -64,6 +73,11 @@ int main(int argc, char** argv) {
   using namespace dtrain;
   os::fill_standard_streams();
   try {
+    if (argc > 1 && std::string_view(argv[1]) == "help") {  // `help logs` is `logs --help`.
+      static std::string flag = "--help";
+      argv[1] = flag.data();
+      std::rotate(argv + 1, argv + 2, argv + argc);
+    }
     if (argc > 1 && std::string_view(argv[1]) == "launch") {
       return cli::launch(std::vector<std::string>(argv + 2, argv + argc));
     }

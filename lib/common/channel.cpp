@@ -11,7 +11,7 @@ DTRAIN_JSON(Imported, module, obstacle, script_stamp)
 DTRAIN_JSON(Start, environment)
 DTRAIN_JSON_DECLARED(Exception, message, traceback, permanent)
 DTRAIN_JSON_DECLARED(Progress, step, total_steps, loss)
-DTRAIN_JSON_DECLARED(Sample, stack, waiting, collectives, store_port, handled)
+DTRAIN_JSON_DECLARED(Sample, stack, waiting, collectives, store_port, handled, handling)
 
 std::string encode(const Up& message) { return to_json_line(message); }
 std::string encode(const Down& message) { return to_json_line(message); }

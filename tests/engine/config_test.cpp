@@ -3,7 +3,7 @@
 
 #include "dtrain/common/files.hpp"
 #include "dtrain/engine/config/job_file.hpp"
-#include "dtrain/engine/config/names.hpp"
+#include "dtrain/engine/config/patterns.hpp"
 #include "scratch_folder.hpp"
 
 namespace dtrain::engine {

@@ -78,6 +78,8 @@ struct Sample {
   std::vector<Collective> collectives;
   int store_port = 0;   ///< The port that it is dialling, if it waits to connect to the store.
   std::string handled;  ///< The traceback of the exception that it was handling when it chose to exit.
+  /// The exception whose `except` or `finally` block it is in, or was in when that block raised another.
+  std::optional<Exception> handling;
 };
 
 /// A Python worker has imported a module that a spare could have loaded ahead of time.

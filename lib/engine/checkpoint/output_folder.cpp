@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 constexpr std::string_view kIdentityFile = "job.json";
 constexpr std::string_view kClaimPrefix = ".claim-";
 
@@ -35,6 +35,51 @@ std::string differences(const Settings& before, const Settings& now) {
     changes.push_back(fmt::format("{} was {} and is now {}", key, value(before, key), value(now, key)));
   }
   return some_of(changes, kMostListed, "; ");
+}
+
+struct Record {
+  int format = 0;
+  Settings settings;
+};
+
+/// What job.json says, brought up to date. Nothing if there is none. Throws UsageError.
+std::optional<Record> read_record(const fs::path& folder, const Settings& identity) {
+  const fs::path path = folder / kIdentityFile;
+  const auto text = read_file(path);
+  if (!text && errno == ENOENT) return std::nullopt;
+  if (!text) throw UsageError("cannot read {}: {}", path.native(), error_text());
+  Record record;
+  try {
+    const auto json = nlohmann::json::parse(*text);
+    record = {json.at("format"), json.at("settings")};
+  } catch (const nlohmann::json::exception&) {
+    throw UsageError("{} is not dtrain's record of a job; choose another output", path.native());
+  }
+  if (record.format > kFormat) {
+    throw UsageError("{} has format {}, and this dtrain reads {}; use a newer one", path.native(),
+                     record.format, kFormat);
+  }
+  // Format 1 knew image folders by their names alone, so what they hold now has to be taken on trust.
+  for (const auto& setting : identity) {
+    if (record.format == 1 && setting.first.ends_with(kSampledFilesKey)) record.settings.insert(setting);
+  }
+  return record;
+}
+
+/// Returns whether the folder has a record of this job in today's format. Throws UsageError if it is
+/// another's.
+bool check_identity(const fs::path& folder, const Settings& identity) {
+  const std::optional<Record> record = read_record(folder, identity);
+  for (const char* name : {"checkpoints", "metrics.jsonl", "model.safetensors", "best.safetensors"}) {
+    if (record || !fs::exists(folder / name)) continue;
+    throw UsageError("{} already holds {} of some other job; choose another output", folder.native(), name);
+  }
+  if (record && record->settings != identity) {
+    throw UsageError(
+        "{} holds a different job: {}. Choose another output, or remove that folder to start over",
+        folder.native(), differences(record->settings, identity));
+  }
+  return record && record->format == kFormat;
 }
 
 bool is_held(const fs::path& claim) {
@@ -54,9 +99,23 @@ void revoke(const fs::path& claim) {
 
 }  // namespace
 
+fs::path default_output(const std::string& name, const Settings& defining, const Settings& identity) {
+  const auto named_by = [&](bool with_files) {
+    std::string text;
+    for (const auto& [key, value] : defining) {
+      if (with_files || !key.ends_with(kSampledFilesKey)) text += fmt::format("{}={}\n", key, value);
+    }
+    return fs::path("runs") / (name + "-" + checksum(text).substr(0, 10));
+  };
+  const fs::path today = named_by(/*with_files=*/true);
+  const fs::path in_format_1 = named_by(/*with_files=*/false);
+  const auto record = today == in_format_1 ? std::nullopt : read_record(in_format_1, identity);
+  return record && record->settings == identity ? in_format_1 : today;
+}
+
 OutputFolder::OutputFolder(fs::path folder, const Settings& identity, std::string launch, int attempt)
     : folder_(std::move(folder)) {
-  check_identity(identity);
+  const bool recorded = check_identity(folder_, identity);
   launch = launch.empty() ? random_hex(8) : checksum(launch);
   claim_ = folder_ / fmt::format("{}{}-{}", kClaimPrefix, launch, attempt);
   std::error_code error;
@@ -66,7 +125,7 @@ OutputFolder::OutputFolder(fs::path folder, const Settings& identity, std::strin
   ::flock(lock_.get(), LOCK_EX);  // A file system without locks only loses the refusal of a second launch.
   try {
     take_over(launch, attempt);
-    if (fs::exists(folder_ / kIdentityFile)) return;
+    if (recorded) return;
     write(kIdentityFile, dump_json(nlohmann::json{{"format", kFormat}, {"settings", identity}}, 2) + '\n',
           Survives::kPowerCut);
   } catch (...) {
@@ -80,29 +139,6 @@ OutputFolder::~OutputFolder() { release(); }
 void OutputFolder::release() const {
   std::error_code ignored;
   fs::remove_all(claim_, ignored);
-}
-
-void OutputFolder::check_identity(const Settings& identity) const {
-  const fs::path path = folder_ / kIdentityFile;
-  const auto text = read_file(path);
-  if (!text) {
-    if (errno != ENOENT) throw UsageError("cannot read {}: {}", path.native(), error_text());
-    for (const char* name : {"checkpoints", "metrics.jsonl", "model.safetensors", "best.safetensors"}) {
-      if (!fs::exists(folder_ / name)) continue;
-      throw UsageError("{} already holds {} of some other job; choose another output", folder_.native(),
-                       name);
-    }
-    return;
-  }
-  Settings before;
-  try {
-    nlohmann::json::parse(*text).at("settings").get_to(before);
-  } catch (const nlohmann::json::exception&) {
-    throw UsageError("{} is not dtrain's record of a job; choose another output", path.native());
-  }
-  if (before == identity) return;
-  throw UsageError("{} holds a different job: {}. Choose another output, or remove that folder to start over",
-                   folder_.native(), differences(before, identity));
 }
 
 void OutputFolder::take_over(const std::string& launch, int attempt) const {

@@ -4,7 +4,7 @@
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/files.hpp"
-#include "dtrain/engine/config/names.hpp"
+#include "dtrain/common/suggestions.hpp"
 
 namespace dtrain::engine {
 namespace {

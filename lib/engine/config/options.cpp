@@ -6,9 +6,9 @@
 #include <fmt/ranges.h>
 
 #include "dtrain/common/environment.hpp"
+#include "dtrain/common/suggestions.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/config/job_file.hpp"
-#include "dtrain/engine/config/names.hpp"
 
 namespace dtrain::engine {
 namespace {

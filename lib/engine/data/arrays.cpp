@@ -20,6 +20,11 @@ class Arrays : public Dataset {
   int64_t size() const override { return inputs_.size(0); }
   Sample get(int64_t index) const override { return {inputs_.select(0, index), targets_.select(0, index)}; }
 
+  std::vector<int64_t> extremes() const override {
+    if (targets_.dim() != 1 || targets_.is_floating_point()) return {};
+    return {targets_.argmin().item<int64_t>(), targets_.argmax().item<int64_t>()};
+  }
+
  private:
   Tensor inputs_;
   Tensor targets_;
@@ -76,7 +81,7 @@ Tensor parse_npy(const Path& path, const Bytes& file) {
   }
   const auto type = kTypes.find(fields[1]);
   if (type == kTypes.end()) {
-    throw UsageError("{} has the dtype {:?}; convert it to little-endian numbers", path.native(),
+    throw UsageError("{} has the dtype {:?}; save it as numbers, such as int64 or float32", path.native(),
                      fields.str(1));
   }
   std::vector<int64_t> shape;

@@ -61,8 +61,8 @@ class Column {
     }
     if (images_.sizes() != shape) {
       throw UsageError(
-          "cannot batch images of different sizes: {} gives {} x {} and {} gives {} x {}. Add a "
-          "Resize or a crop to the transforms",
+          "cannot batch images of different sizes: {} gives {} x {} and {} gives {} x {}. End the transforms "
+          "with a crop, or a Resize to both a height and a width, such as size: [224, 224]",
           split_.dataset->describe(samples_[0]), images_.size(2), images_.size(3),
           split_.dataset->describe(samples_[written_]), image.height, image.width);
     }

@@ -7,7 +7,10 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/ranges.h>
 
+#include "dtrain/common/files.hpp"
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
+#include "dtrain/engine/config/job_file.hpp"
 #include "dtrain/engine/core/bytes.hpp"
 #include "dtrain/engine/data/image.hpp"
 #include "readers.hpp"
@@ -25,18 +28,23 @@ bool is_hidden(const fs::path& path) {
 }
 
 /// The images at any depth of a folder, by their sorted paths within it.
-std::vector<std::string> list_images(const fs::path& folder) {
+std::vector<std::string> list_images(const fs::path& folder, const Options& options) {
+  static const std::set<std::string> kOtherPictures = {".avif", ".bmp", ".gif",  ".heic", ".pgm",
+                                                       ".ppm",  ".tif", ".tiff", ".webp"};
   std::error_code error;
   fs::recursive_directory_iterator entry(folder, fs::directory_options::follow_directory_symlink, error);
   if (error) throw UsageError("cannot read the folder {}: {}", folder.native(), error.message());
   const size_t prefix = (folder / "").native().size();
   std::vector<std::string> names;
+  std::vector<std::string> unread;
   for (; entry != fs::end(entry); ++entry) {
     const std::string suffix = to_lower(entry->path().extension().native());
     if (is_hidden(entry->path())) {
       entry.disable_recursion_pending();
     } else if ((suffix == ".jpg" || suffix == ".jpeg" || suffix == ".png") && !entry->is_directory()) {
       names.push_back(entry->path().native().substr(prefix));
+    } else if (kOtherPictures.contains(suffix)) {
+      unread.push_back(entry->path());
     }
     if (entry.depth() > kDeepest) {
       throw UsageError("{} is nested too deep; is a link in a loop?", entry->path().native());
@@ -44,11 +52,28 @@ std::vector<std::string> list_images(const fs::path& folder) {
   }
   if (names.empty()) throw UsageError("{} holds no .jpg, .jpeg or .png file", folder.native());
   std::ranges::sort(names);
+  std::ranges::sort(unread);
+  if (!unread.empty()) options.note("", "leaves out what is neither JPEG nor PNG: " + some_of(unread, 2));
   return names;
 }
 
 std::string fingerprint(const std::vector<std::string>& names) {
   return checksum(std::vector<std::string_view>(names.begin(), names.end()));
+}
+
+/// Tells folders with the same names apart by the sizes and first bytes of evenly spaced files, since looking
+/// at each of a million would hold up every start.
+std::string sample_contents(const fs::path& folder, const std::vector<std::string>& names) {
+  constexpr size_t kMostFiles = 1024;
+  constexpr size_t kBytes = 16 << 10;
+  const size_t count = std::min(names.size(), kMostFiles);
+  std::string digests;
+  for (size_t i = 0; i < count; ++i) {
+    const fs::path file = folder / names[i * names.size() / count];
+    std::error_code ignored;  // A file that cannot be read is reported when it is loaded.
+    digests += fmt::format("{} {}", file_size(file, ignored), checksum(read_file(file, kBytes).value_or("")));
+  }
+  return checksum(digests);
 }
 
 int read_channels(const Options& options) {
@@ -67,13 +92,14 @@ class ImageFolder : public Dataset {
   explicit ImageFolder(const Options& options)
       : channels_(read_channels(options)), root_(options.path("root")) {
     if (root_.empty()) return;
-    names_ = list_images(root_);
+    names_ = list_images(root_, options);
     std::erase_if(names_, [](const std::string& name) { return name.find('/') == std::string::npos; });
     if (names_.empty()) throw UsageError("{} should hold a folder of images for each class", root_.native());
     for (const std::string& name : names_) labels_[class_of(name)] = 0;
     for (const auto& entry : labels_) classes_.push_back(entry.first);
     number_classes(classes_);
     options.identify("root", fingerprint(names_));
+    options.identify(kSampledFilesKey, sample_contents(root_, names_));
   }
 
   int64_t size() const override { return std::ssize(names_); }
@@ -85,6 +111,7 @@ class ImageFolder : public Dataset {
 
   std::string describe(int64_t index) const override { return root_ / names_[index]; }
 
+  std::vector<int64_t> extremes() const override { return {size() - 1}; }
   std::vector<std::string> classes() const override { return classes_; }
 
   void number_classes(const std::vector<std::string>& classes) override {
@@ -113,8 +140,8 @@ class PairedFolders : public Dataset {
         inputs_(options.path("inputs")),
         targets_(options.path("targets")) {
     if (inputs_.empty() || targets_.empty()) return;
-    auto targets = by_stem(targets_);
-    for (auto& [stem, name] : by_stem(inputs_)) {
+    auto targets = by_stem(targets_, options);
+    for (auto& [stem, name] : by_stem(inputs_, options)) {
       auto partner = targets.extract(stem);
       if (!partner) refuse_single(inputs_ / name, targets_);
       input_names_.push_back(std::move(name));
@@ -122,6 +149,8 @@ class PairedFolders : public Dataset {
     }
     if (!targets.empty()) refuse_single(targets_ / targets.begin()->second, inputs_);
     options.identify("inputs", fingerprint(input_names_));
+    options.identify(kSampledFilesKey,
+                     sample_contents(inputs_, input_names_) + sample_contents(targets_, target_names_));
   }
 
   int64_t size() const override { return std::ssize(input_names_); }
@@ -134,9 +163,9 @@ class PairedFolders : public Dataset {
   std::string describe(int64_t index) const override { return inputs_ / input_names_[index]; }
 
  private:
-  static std::map<std::string, std::string> by_stem(const fs::path& folder) {
+  static std::map<std::string, std::string> by_stem(const fs::path& folder, const Options& options) {
     std::map<std::string, std::string> names;
-    for (const std::string& name : list_images(folder)) {
+    for (const std::string& name : list_images(folder, options)) {
       const auto [other, added] = names.emplace(name.substr(0, name.rfind('.')), name);
       if (!added) throw UsageError("{} holds both {} and {}; keep one", folder.native(), other->second, name);
     }

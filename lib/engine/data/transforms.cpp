@@ -41,6 +41,15 @@ class Normalize : public Transform {
   std::string where_;
 };
 
+class ToTensor : public Transform {
+ public:
+  explicit ToTensor(const Options& options) {
+    options.note("", "has nothing to do: images are floats in [0, 1] already");
+  }
+
+  void apply(Scene&, Random&) const override {}
+};
+
 class RandomHorizontalFlip : public Transform {
  public:
   explicit RandomHorizontalFlip(const Options& options) : chance_(options.number("p", 0.5, kFraction)) {}
@@ -199,6 +208,7 @@ Registry<Transform>& transforms() {
       {"RandomHorizontalFlip", Transforms::construct<RandomHorizontalFlip>},
       {"RandomResizedCrop", Transforms::construct<RandomResizedCrop>},
       {"Resize", Transforms::construct<Resize>},
+      {"ToTensor", Transforms::construct<ToTensor>},
   };
   return registry;
 }

@@ -19,11 +19,13 @@ Tensor matching_target(const Operands& operands) {
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const std::optional<Tensor>& weights = {},
                      int64_t reduction = at::Reduction::Mean, int64_t ignored = kNoLabel,
                      double smoothing = 0) try {
+  TORCH_CHECK(!labels.is_floating_point() || labels.dim() != logits.dim() - 1,
+              "class labels must be whole numbers; save them as int64");
   // LibTorch takes no other ignore_index with probabilities for labels.
   return at::cross_entropy_loss(logits, labels, weights, reduction,
                                 labels.is_floating_point() ? -100 : ignored, smoothing);
 } catch (const c10::IndexError& error) {
-  throw UsageError("a label does not fit the model's {} classes: {}", logits.size(1),
+  throw UsageError("a label does not fit the model's {} classes, which count from 0: {}", logits.size(1),
                    error.what_without_backtrace());
 }
 

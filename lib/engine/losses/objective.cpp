@@ -5,7 +5,7 @@
 #include <ATen/autocast_mode.h>
 #include <fmt/ranges.h>
 
-#include "dtrain/engine/config/names.hpp"
+#include "dtrain/common/suggestions.hpp"
 
 namespace dtrain::engine {
 namespace {

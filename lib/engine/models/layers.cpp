@@ -40,6 +40,8 @@ Linear::Linear(int64_t inputs, int64_t outputs, bool has_bias)
 }
 
 Tensor Linear::compute(const Tensor& input) {
+  TORCH_CHECK(input.is_floating_point(),
+              "whole numbers are tokens for an Embedding; save features as float32");
   if (auto output = kernels::linear(input, weight, bias)) return *output;
   return at::linear(input, weight, bias);
 }

@@ -6,7 +6,8 @@
 #include <fmt/ranges.h>
 
 #include "dtrain/common/phrases.hpp"
-#include "dtrain/engine/config/names.hpp"
+#include "dtrain/common/suggestions.hpp"
+#include "dtrain/engine/config/patterns.hpp"
 #include "dtrain/engine/core/raw_tensor.hpp"
 
 namespace dtrain::engine {

@@ -4,7 +4,8 @@
 
 #include <fmt/ranges.h>
 
-#include "dtrain/engine/config/names.hpp"
+#include "dtrain/common/suggestions.hpp"
+#include "dtrain/engine/config/patterns.hpp"
 
 namespace dtrain::engine {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "dtrain/engine/checkpoint/checkpoints.hpp"
-#include "dtrain/engine/config/names.hpp"
+#include "dtrain/engine/config/patterns.hpp"
 #include "job_checks.hpp"
 #include "stages.hpp"
 
@@ -115,11 +115,7 @@ void name_output(Job& job, const Options& root) {
   const Settings defining = without(job.file->settings(), kIncidental);
   job.identity = without(defining, kAdjustable);
   if (root.has("stages")) job.identity.erase(fmt::format("stages.{}.epochs", job.stages.size() - 1));
-  std::string text;
-  for (const auto& [key, value] : defining) text += fmt::format("{}={}\n", key, value);
-  job.output = root.has("output")
-                   ? root.path("output")
-                   : std::filesystem::path("runs") / (job.name + "-" + checksum(text).substr(0, 10));
+  job.output = root.has("output") ? root.path("output") : default_output(job.name, defining, job.identity);
 }
 
 }  // namespace

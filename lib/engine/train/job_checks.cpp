@@ -40,6 +40,17 @@ void check_sync_batch_norm(const Job& job, const Options& parallel) {
   if (job.train.cuda_graph) parallel.refuse("sync_batch_norm", "it cannot be combined with train.cuda_graph");
 }
 
+void try_extremes(const Job& job, const Split& split, const std::string& where) {
+  for (const int64_t index : split.dataset->extremes()) {
+    const Batch batch = split.load(std::array{index, index}, 0);  // Twice, since BatchNorm may need two.
+    try {
+      for (const Stage& stage : job.stages) stage.objective(batch, at::kFloat);
+    } catch (const UsageError& error) {
+      throw UsageError("{}: {}: {}", where, split.dataset->describe(index), error.what());
+    }
+  }
+}
+
 }  // namespace
 
 void check_combinations(const Job& job, const Options& root) {
@@ -65,8 +76,12 @@ void try_out(const Job& job, const Options& root) try {
   job.model->eval();
   const Batch batch = first_of(job.data.train);
   for (const Stage& stage : job.stages) stage.objective(batch, at::kFloat);
+  try_extremes(job, job.data.train, root.section("data").where("train"));
   if (!job.data.eval) return;
   const Batch held_out = first_of(*job.data.eval);
+  if (job.data.eval->dataset != job.data.train.dataset) {
+    try_extremes(job, *job.data.eval, root.section("data").where("eval"));
+  }
   if (classifies(job.stages.back().objective(held_out, at::kFloat).output, held_out.target)) return;
   for (const MetricUse& use : metric_uses(job, root)) {
     if (use.metric == "accuracy") {

@@ -75,8 +75,7 @@ void Link::send(const channel::Up& message) {
 void Link::report_progress(const channel::Progress& progress) {
   const auto now = Watch::Clock::now();
   const bool due =
-      !reported_ ||
-      (progress.loss && (now - *reported_ >= kProgressInterval || progress.step == progress.total_steps));
+      !reported_ || now - *reported_ >= kProgressInterval || progress.step == progress.total_steps;
   if (!due) return;
   reported_ = now;
   send(progress);

@@ -7,6 +7,7 @@ namespace dtrain::engine {
 namespace {
 
 constexpr size_t kNamesShown = 8;
+constexpr size_t kClassesShown = 20;
 
 std::string row(std::string_view title, std::string_view text) {
   return fmt::format("  {:<11}{}\n", title, text);
@@ -18,6 +19,16 @@ std::string describe_batches(const Batching& batching) {
                      counted(batching.rounds(0), "round"), counted(batching.ranks, "worker"),
                      batching.micro_batch,
                      last < batching.batch(0).count ? fmt::format("; an epoch's last has {}", last) : "");
+}
+
+std::string describe_samples(const Split& split) {
+  const Batch batch = split.load(std::span(split.indices).first(1), 0);
+  std::string text = row("Samples", fmt::format("a batch of one is {}, with the target {}",
+                                                batch.input.describe(), batch.target.describe()));
+  std::vector<std::string> classes = split.dataset->classes();
+  for (size_t label = 0; label < classes.size(); ++label)
+    classes[label] = fmt::format("{} {:?}", label, classes[label]);
+  return classes.empty() ? text : text + row("Classes", some_of(classes, kClassesShown));
 }
 
 std::string describe_groups(const Stage& stage) {
@@ -66,6 +77,7 @@ std::string describe_plan(const Job& job, int ranks) {
   text +=
       row("Data", fmt::format("{} to train on, {} to evaluate on", counted(job.data.train.size(), "sample"),
                               job.data.eval ? job.data.eval->size() : 0));
+  text += describe_samples(job.data.train);
   text += row("Steps", fmt::format("{}: {} of {}", job.steps(), counted(job.epochs(), "epoch"),
                                    job.steps_per_epoch()));
   text += row("Batch", describe_batches(job.batching(ranks)));

@@ -215,9 +215,8 @@ void Replica::load(const NamedTensors& tensors) {
 }
 
 std::string Replica::describe() const {
-  return fmt::format("{} and {:.4g} MiB of optimizer state",
-                     counted(parameters_.buckets().size(), "gradient bucket"),
-                     static_cast<double>(optimizer_.state_bytes()) / (1 << 20));
+  return fmt::format("{} and {} of optimizer state", counted(parameters_.buckets().size(), "gradient bucket"),
+                     bytes_text(optimizer_.state_bytes()));
 }
 
 }  // namespace dtrain::engine

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "dtrain/engine/config/names.hpp"
+#include "dtrain/engine/config/patterns.hpp"
 
 namespace dtrain::engine {
 namespace {

@@ -13,6 +13,7 @@
 #include "dtrain/launcher/os/job_signals.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/signal_names.hpp"
+#include "dtrain/launcher/os/terminal.hpp"
 #include "dtrain/launcher/report/text.hpp"
 
 namespace dtrain::agent {
@@ -127,7 +128,7 @@ class Launcher {
       std::erase(line, '\n');
       console_.err().write(this, line + '\n');
     } else if (report.outcome != report::Outcome::kSucceeded) {
-      console_.err().write(this, report::summary(report, console_.wants_colour()));
+      console_.err().write(this, report::summary(report, os::shows_colour(STDERR_FILENO)));
     }
     console_.when_flushed([this] { io_.stop(); });
   }

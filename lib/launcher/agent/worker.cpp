@@ -54,7 +54,7 @@ struct Worker::Brood {
 Workers Worker::spawn(boost::asio::io_context& io, const options::Settings& settings, LogLayout& layout,
                       std::vector<Order> orders) {
   const options::Program& program = settings.program;
-  std::string obstacle = program.unreadable;
+  std::string obstacle = program.obstacle;
   if (obstacle.empty() && program.executable.empty()) {
     obstacle = fmt::format("cannot run {}: it is not on PATH. Give its path, such as ./{}.",
                            program.arguments[0], program.arguments[0]);

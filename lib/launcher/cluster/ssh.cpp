@@ -13,6 +13,7 @@
 #include "dtrain/launcher/os/keeper.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/pipe.hpp"
+#include "dtrain/launcher/os/terminal.hpp"
 #include "dtrain/launcher/output/stream.hpp"
 #include "dtrain/launcher/report/text.hpp"
 #include "dtrain/launcher/runs/control.hpp"
@@ -203,7 +204,7 @@ class Driver {
     recorder_.conclude(result.outcome, result.exit_code.value_or(1), result.reason);
     recorder_.close([this] {
       if (recorder_.report().outcome != report::Outcome::kSucceeded) {
-        console_.err().write(this, report::summary(recorder_.report(), console_.wants_colour()));
+        console_.err().write(this, report::summary(recorder_.report(), os::shows_colour(STDERR_FILENO)));
       }
       console_.when_flushed([this] { io_.stop(); });
     });

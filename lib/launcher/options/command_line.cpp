@@ -4,6 +4,7 @@
 
 #include <fmt/ranges.h>
 
+#include "dtrain/common/suggestions.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/options/flags.hpp"
 
@@ -19,6 +20,17 @@ std::string with_underscores(std::string_view name) {
 bool looks_like_flag(std::string_view word) {
   return word.size() > 1 && word.starts_with('-') && !parse_number<double>(word) &&
          (word.find(' ') == std::string_view::npos || word.find('=') < word.find(' '));
+}
+
+std::string advice_for(std::string_view unknown_flag) {
+  std::vector<std::string> names;
+  for (const Flag& flag : launch_flags()) {
+    if (!flag.group.empty()) names.emplace_back(flag.name);
+  }
+  const std::string nearest = nearest_name(std::string(unknown_flag), names);
+  return nearest.empty()
+             ? "The script's own flags go after its name; see `dtrain launch --help`."
+             : fmt::format("Did you mean --{}? The script's own flags go after its name.", nearest);
 }
 
 /// A prefix must match one spelling of one flag. Our own flags never make a prefix of torchrun's ambiguous.
@@ -40,9 +52,8 @@ const Flag& flag_named(std::string_view given) {
   if (with_underscores(given) == "use_env") {
     throw UsageError("--{}: drop it; workers always get LOCAL_RANK", given);
   }
-  if (matches.empty()) {
-    throw UsageError("--{} is not a flag of `dtrain launch`. See `dtrain launch --help`.", given);
-  }
+  if (matches.empty())
+    throw UsageError("--{} is not a flag of `dtrain launch`. {}", given, advice_for(given));
   std::vector<std::string> names;
   std::ranges::transform(matches, std::back_inserter(names),
                          [](const auto& match) { return "--" + match.first; });

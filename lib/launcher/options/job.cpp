@@ -168,6 +168,10 @@ job::Settings read_job(const CommandLine& line, const os::Environment& environme
     job.endpoints = read_endpoints(line, job.backend);
   }
   if (job.backend == Backend::kStatic) {
+    if (rules.min_nodes < rules.max_nodes) {
+      log::warning("--nnodes {}: the static backend waits for all {}. A range needs --rdzv-backend c10d.",
+                   line.text("nnodes"), rules.max_nodes);
+    }
     rules.fixed_ranks = true;
     rules.min_nodes = rules.max_nodes;
     job.node_rank = job.node_rank.value_or(0);

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/options/engine.hpp"
 #include "dtrain/launcher/options/settings.hpp"
@@ -26,6 +27,30 @@ Kind kind_of(const CommandLine& line) {
   if (line.has("module")) return Kind::kModule;
   const std::string suffix = to_lower(fs::path(line.program().front()).extension().native());
   return suffix == ".yaml" || suffix == ".yml" || suffix == ".json" ? Kind::kEngine : Kind::kScript;
+}
+
+/// Why the program cannot be what the flags say that it is; empty if it can.
+std::string obstacle_to(const Program& program, const os::Environment& environment) {
+  const std::string& name = program.name;
+  if (program.kind == Kind::kExecutable || contains(name, "$")) return {};
+  const bool readable = ::access(name.c_str(), R_OK) == 0;
+  const std::string reason = error_text();
+  if (program.kind == Kind::kModule) {
+    return readable && name.ends_with(".py")
+               ? fmt::format("{} is a file, not a module's name. Drop -m.", name)
+               : "";
+  }
+  const bool on_path = !readable && !contains(name, "/") && os::find_program(name, environment);
+  const bool native = on_path || (readable && fs::is_regular_file(name) &&
+                                  (name.ends_with(".sh") || read_file(name, 4) == "\177ELF"));
+  if (native && fs::path(name).filename().native().starts_with("python")) {
+    return fmt::format(
+        "{0} is not a script. Drop it: dtrain runs Python itself, and PYTHON_EXEC={0} chooses which.", name);
+  }
+  if (native) return fmt::format("{} is not a Python script. Put --no-python before it.", name);
+  if (readable) return {};
+  return fmt::format("cannot open {}: {}. Check the path, which is relative to {}.", name, reason,
+                     fs::current_path().native());
 }
 
 }  // namespace
@@ -55,11 +80,7 @@ Program read_program(const CommandLine& line, os::Environment& environment) {
   line.require_program();
   Program program{.kind = kind_of(line), .name = line.program().front()};
 
-  const bool is_file = program.kind != Kind::kModule && program.kind != Kind::kExecutable;
-  if (is_file && program.name.find('$') == std::string::npos && ::access(program.name.c_str(), R_OK) != 0) {
-    program.unreadable = fmt::format("cannot open {}: {}. Check the path, which is relative to {}.",
-                                     program.name, error_text(), fs::current_path().native());
-  }
+  program.obstacle = obstacle_to(program, environment);
   if (program.is_python()) program.arguments = {find_python(environment), "-u"};
   if (program.kind == Kind::kModule) program.arguments.emplace_back("-m");
   if (program.kind == Kind::kRunPath) program.arguments.insert(program.arguments.end(), {"-c", kRunPathCode});

@@ -62,6 +62,10 @@ Settings read_settings(const CommandLine& line, os::Environment environment) {
                     .probe = !line.has("no-probe"),
                     .warm_spares = !line.has("no-warm-spares"),
                     .health_port = number_in<uint16_t>(environment, "TORCHELASTIC_HEALTH_CHECK_PORT")};
+  if (const auto& shown = settings.output.shown_ranks;
+      !shown.empty() && *shown.begin() >= settings.workers()) {
+    log::warning("--local-ranks-filter {} hides every worker of this node", line.text("local-ranks-filter"));
+  }
   settings.stop_signals = read_stop_signals(settings.stop_signal_names);
   if (line.has("metrics-port")) settings.metrics_port = line.integer("metrics-port", 0, 1, 65535);
   if (!settings.probe && settings.program.kind != Program::Kind::kEngine &&

@@ -7,7 +7,6 @@
 
 #include "dtrain/common/files.hpp"
 #include "dtrain/launcher/os/log.hpp"
-#include "dtrain/launcher/os/terminal.hpp"
 
 namespace dtrain::output {
 namespace {
@@ -51,8 +50,6 @@ Console::Console(boost::asio::io_context& io) : err_(io, STDERR_FILENO) {
 }
 
 Console::~Console() { log::redirect({}); }
-
-bool Console::wants_colour() const { return os::shows_colour(STDERR_FILENO); }
 
 void Console::when_flushed(std::function<void()> callback) {
   out().writer().then([this, callback = std::move(callback)] { err_.writer().then(callback); });

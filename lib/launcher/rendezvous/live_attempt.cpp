@@ -99,6 +99,7 @@ void LiveAttempt::observe(const NodeId& node, Observed observed) {
 
 void LiveAttempt::stalled(const Stalled& stalled) {
   if (stalled.attempt != record_.attempt || stopping()) return;
+  if (turn_.now - stalled.seconds <= warning_.given) warning_.confirmed = turn_.now;
   longest_wait_ = std::max(longest_wait_, stalled.seconds);
   if (rules_.hang_timeout > 0 && stalled.seconds >= rules_.hang_timeout) {
     if (surveyed_for_.insert(Purpose::kHangTimeout).second) open_survey(Purpose::kHangTimeout, true);
@@ -144,7 +145,9 @@ void LiveAttempt::close_survey(OpenSurvey& open) {
       break;
     case Purpose::kHangWarning:
       open.evidence.waited_seconds = longest_wait_;
-      if (!stopping()) turn_.send(present(), Notice{report::waiting_notice(open.evidence)});
+      if (stopping()) break;
+      warning_ = {report::diagnose(open.evidence).root_cause, turn_.now, turn_.now};
+      turn_.send(present(), Notice{report::waiting_notice(longest_wait_, warning_.cause)});
       break;
     case Purpose::kHangTimeout:
       if (!stopping()) evidence_.waited_seconds = longest_wait_;
@@ -193,6 +196,10 @@ bool LiveAttempt::heard_enough(report::Confidence confidence, size_t failures) {
 }
 
 void LiveAttempt::stop(Stop stop) {
+  // A waiting rank says so twelve times in the time to a warning.
+  const bool still_waiting =
+      turn_.now - warning_.confirmed <= std::max(rules_.hang_warning / 4, kSurveySeconds);
+  if (still_waiting && !failing() && evidence_.waited_seconds == 0) record_.waiting = warning_.cause;
   stop_ = std::move(stop);
   turn_.send(present(), *stop_);
 }

@@ -13,7 +13,6 @@
 namespace dtrain::report {
 namespace {
 
-constexpr size_t kLongestMessage = 4096;
 constexpr size_t kLongestEvidenceLine = 400;
 constexpr size_t kOutputLines = 10;
 constexpr size_t kKernelLines = 3;

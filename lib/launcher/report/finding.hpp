@@ -40,6 +40,7 @@ Finding examine(const NodeEvidence& node, const RankEvidence& rank);
 /// Adds the rank's last lines of stderr to the cause's evidence.
 void add_last_output(Cause& cause, const RankEvidence& rank);
 
+inline constexpr size_t kLongestMessage = 4096;
 inline constexpr std::string_view kOutputPrefix = "stderr: ";
 
 }  // namespace dtrain::report

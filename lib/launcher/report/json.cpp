@@ -57,6 +57,7 @@ void to_json(nlohmann::json& json, const Attempt& attempt) {
   json["end_seconds"] = attempt.end_seconds;
   json["lost_seconds"] = attempt.lost_seconds;
   json["note"] = attempt.note;
+  json["waiting"] = attempt.waiting;
   json["abridged"] = attempt.abridged;
   json["nodes"] = attempt.nodes;
 }
@@ -68,6 +69,7 @@ void from_json(const nlohmann::json& json, Attempt& attempt) {
              .end_seconds = json.value("end_seconds", std::optional<double>()),
              .note = json.value("note", ""),
              .diagnosis = json.get<Diagnosis>(),
+             .waiting = json.value("waiting", std::optional<Cause>()),
              .nodes = json.value("nodes", std::vector<NodeEvidence>()),
              .abridged = json.value("abridged", false),
              .lost_seconds = json.value("lost_seconds", std::optional<double>())};

@@ -53,6 +53,10 @@ void cut_text(RankEvidence& rank, bool keep) {
   if (!rank.sample) return;
   cut(rank.sample->stack);
   cut(rank.sample->handled);
+  if (rank.sample->handling) {
+    cut(rank.sample->handling->message);
+    cut(rank.sample->handling->traceback);
+  }
   for (channel::Collective& collective : rank.sample->collectives) collective.members = std::vector<int>();
 }
 
@@ -63,6 +67,7 @@ void cut_list(std::vector<int>& ranks) {
 
 void abridge(Attempt& attempt) {
   attempt.abridged = true;
+  attempt.waiting.reset();
   attempt.nodes = std::vector<NodeEvidence>();
   Diagnosis& diagnosis = attempt.diagnosis;
   diagnosis.other_causes = std::vector<Cause>();
@@ -83,6 +88,7 @@ void conclude(Attempt& attempt, Evidence evidence) {
   attempt.diagnosis = diagnose(evidence);
   const auto cut_stack = [](Cause& cause) { cause.traceback = shortened(cause.traceback, kLongestStack); };
   if (attempt.diagnosis.root_cause) cut_stack(*attempt.diagnosis.root_cause);
+  if (attempt.waiting) cut_stack(*attempt.waiting);
   std::ranges::for_each(attempt.diagnosis.other_causes, cut_stack);
 
   const std::vector<int> order = by_interest(attempt.diagnosis, evidence);

@@ -155,13 +155,18 @@ std::string_view hint_for(Situation situation) {
     case Situation::kEarlyExit:
       return "Every rank must run the same collectives. Uneven data or an early return is the usual cause.";
     case Situation::kHang:
-      return "If that work is meant to take so long, raise the timeout of init_process_group.";
+      return "If that work is meant to take so long, raise init_process_group's timeout, and any "
+             "--hang-timeout.";
     case Situation::kSuspended:
       return "A debugger or SIGSTOP suspended the process. SIGCONT resumes it.";
     case Situation::kSameCollective:
       return "No rank is behind, so suspect the network or a GPU. NCCL_DEBUG=INFO and dmesg say more.";
     case Situation::kMismatch:
       return "Every rank must call the same collectives in the same order, with the same shapes and types.";
+    case Situation::kCollectiveInHandler:
+      return "A collective in an except or finally block waits for ranks that never raised. Leave it out.";
+    case Situation::kUnmatchedMessages:
+      return "Each recv needs its send, and both sides must call them in the same order.";
     case Situation::kWrongPort:
       return "Do not set MASTER_PORT in the script. To choose the port, pass --master-port to dtrain.";
     case Situation::kPreempted:

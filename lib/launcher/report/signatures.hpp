@@ -36,6 +36,8 @@ enum class Situation {
   kSuspended,
   kSameCollective,
   kMismatch,
+  kCollectiveInHandler,
+  kUnmatchedMessages,
   kWrongPort,
   kPreempted,
   kNodeLost,

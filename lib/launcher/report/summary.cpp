@@ -113,6 +113,15 @@ void add_failure(Screen& screen, const Report& report, const Attempt& attempt) {
   screen.row("Hint", cause.hint);
 }
 
+void add_wait(Screen& screen, const Cause& cause) {
+  screen.row("Waiting", cause.kind == Kind::kException ? headline(cause, {}) : cause.message);
+  const bool where = !cause.traceback.empty() && !cause.ranks.empty() && cause.kind != Kind::kException;
+  if (where) screen.row("Where", fmt::format("rank {} is at", cause.ranks[0]));
+  add_frames(screen, cause, kFrames);
+  add_evidence(screen, cause);
+  if (cause.kind != Kind::kUnknown) screen.row("Hint", cause.hint);
+}
+
 /// A later attempt often fails only on what the first failure left behind.
 void add_first_failure(Screen& screen, const Report& report, const Attempt& last) {
   const Attempt& first = *std::ranges::find_if(
@@ -150,7 +159,9 @@ std::string outcome_text(const Report& report) {
   const auto attempts = static_cast<int>(report.attempts.size());
   if (attempts > 1 || (attempts == 1 && report.max_restarts > 0)) {
     // Nodes that join start attempts without spending restarts.
-    text += attempts > report.max_restarts + 1
+    const bool resized =
+        std::ranges::any_of(report.attempts, [](const Attempt& each) { return !each.note.empty(); });
+    text += resized || attempts > report.max_restarts + 1
                 ? fmt::format(" (attempt {})", attempts)
                 : fmt::format(" (attempt {} of {})", attempts, report.max_restarts + 1);
   }
@@ -186,6 +197,8 @@ Screen summary_screen(const Report& report, bool colour) {
     add_failure(screen, report, *failure);
   }
   if (failure && failure == &report.attempts.back()) add_first_failure(screen, report, *failure);
+  if (!report.attempts.empty() && report.attempts.back().waiting)
+    add_wait(screen, *report.attempts.back().waiting);
   return screen;
 }
 
@@ -203,18 +216,10 @@ std::string summary(const Report& report, bool colour) {
   return screen.take();
 }
 
-std::string waiting_notice(const Evidence& evidence) {
+std::string waiting_notice(double seconds, const std::optional<Cause>& cause) {
   Screen screen(/*colour=*/false);
-  screen.heading(
-      fmt::format("ranks have been waiting for {}; the job goes on", duration_text(evidence.waited_seconds)));
-  if (const std::optional<Cause> cause = diagnose(evidence).root_cause) {
-    screen.row("Waiting", cause->message);
-    const bool where = !cause->traceback.empty() && !cause->ranks.empty();
-    if (where) screen.row("Where", fmt::format("rank {} is at", cause->ranks[0]));
-    add_frames(screen, *cause, kFrames);
-    add_evidence(screen, *cause);
-    if (cause->kind != Kind::kUnknown) screen.row("Hint", cause->hint);
-  }
+  screen.heading(fmt::format("ranks have been waiting for {}; the job goes on", duration_text(seconds)));
+  if (cause) add_wait(screen, *cause);
   screen.row("More", "dtrain status --stacks; --hang-timeout SECONDS would end such a wait");
   return screen.take();
 }

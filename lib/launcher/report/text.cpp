@@ -22,7 +22,7 @@ std::string_view deed(const Cause& cause) {
   const bool one = cause.ranks.size() <= 1;
   switch (cause.kind) {
     case Kind::kException:
-      return "raised an exception";
+      return cause.permanent ? "cannot go on" : "raised an exception";
     case Kind::kSignal:
       return one ? "was killed by a signal" : "were killed by a signal";
     case Kind::kOutOfMemory:
@@ -80,7 +80,8 @@ Kind kind_in_title(std::string_view title) {
   if (title == "unknown") return Kind::kUnknown;
   for (auto kind = static_cast<int>(Kind::kStartFailed); kind > 0; --kind) {
     for (const size_t ranks : {1, 2}) {
-      const Cause cause{.kind = static_cast<Kind>(kind), .ranks = std::vector<int>(ranks)};
+      const Cause cause{
+          .kind = static_cast<Kind>(kind), .ranks = std::vector<int>(ranks), .permanent = ranks > 1};
       if (title.ends_with(deed(cause))) return cause.kind;
     }
   }
@@ -91,7 +92,7 @@ std::string headline(const Cause& cause, const std::vector<NodeEvidence>& nodes)
   const std::string message = shortened(first_line(cause.message), kLongestHeadline);
   const std::string who = subject(cause, nodes, /*with_process=*/false);
   for (const auto& [kind, verb] : kHeadlineVerbs) {
-    if (cause.kind == kind) return printable(fmt::format("{}{}{}", who, verb, message));
+    if (cause.kind == kind && !cause.permanent) return printable(fmt::format("{}{}{}", who, verb, message));
   }
   const bool stands_alone =
       cause.kind == Kind::kUnknown || cause.kind == Kind::kEarlyExit || cause.kind == Kind::kNodeLost;

@@ -114,6 +114,12 @@ std::string sides_text(const Sides& sides, std::string_view verb) {
   return some_of(parts, kSidesShown, "; ");
 }
 
+/// The stack at which the rank failed, or else was last seen.
+std::string_view place_of(const Finding& finding) {
+  if (finding.role == Role::kVictim && !finding.failure->traceback.empty()) return finding.failure->traceback;
+  return finding.rank->sample ? std::string_view(finding.rank->sample->stack) : "";
+}
+
 Cause blame(Kind kind, const Ranks& ranks, std::string message, Situation situation) {
   Cause cause{.kind = kind,
               .ranks = numbers_of(ranks),
@@ -121,10 +127,7 @@ Cause blame(Kind kind, const Ranks& ranks, std::string message, Situation situat
               .hint = std::string(hint_for(situation))};
   if (ranks.empty()) return cause;
   const Finding& first = **std::ranges::min_element(ranks, {}, &Finding::number);
-  if (first.rank->sample) cause.traceback = without_probe(first.rank->sample->stack);
-  if (first.role == Role::kVictim && !first.failure->traceback.empty()) {
-    cause.traceback = first.failure->traceback;
-  }
+  cause.traceback = without_probe(place_of(first));
   add_last_output(cause, *first.rank);
   return cause;
 }
@@ -138,6 +141,29 @@ Cause blame_minority(const Sides& sides, std::string message) {
     minority.insert(minority.end(), sorted[index].second.begin(), sorted[index].second.end());
   }
   return blame(Kind::kCollectiveMismatch, minority, std::move(message), Situation::kMismatch);
+}
+
+/// The rank's own error that it has yet to finish handling, or null.
+const channel::Exception* error_in_hand(const Finding& finding) {
+  const std::optional<channel::Sample>& sample = finding.rank->sample;
+  if (!sample || !sample->handling || recognise(sample->handling->message).meaning >= Meaning::kMismatch)
+    return nullptr;
+  return &*sample->handling;
+}
+
+/// Where only some ranks are handling an exception, as in `finally: barrier()`, that is what parted them.
+Cause blame_divergence(const Sides& sides, std::string message) {
+  Ranks all;
+  for (const auto& [what, ranks] : sides) all.insert(all.end(), ranks.begin(), ranks.end());
+  const Ranks raisers = those(all, error_in_hand);
+  if (raisers.empty() || raisers.size() == all.size()) return blame_minority(sides, std::move(message));
+  const channel::Exception& error = *error_in_hand(*raisers[0]);
+  return {.kind = Kind::kException,
+          .ranks = numbers_of(raisers),
+          .message = shortened(error.message, kLongestMessage),
+          .traceback = error.traceback,
+          .evidence = {"it is still being handled, and " + message},
+          .hint = std::string(hint_for(Situation::kCollectiveInHandler))};
 }
 
 /// The port on which the rank looks for the store, if that is what it waits for; else 0.
@@ -187,8 +213,9 @@ class Waits {
   }
 
   Cause explain() const {
-    for (const auto theory : {&Waits::wrong_port, &Waits::mismatch, &Waits::hang, &Waits::early_exit,
-                              &Waits::late_arrival, &Waits::stuck_together, &Waits::deadlock}) {
+    for (const auto theory :
+         {&Waits::wrong_port, &Waits::mismatch, &Waits::hang, &Waits::early_exit, &Waits::late_arrival,
+          &Waits::stuck_together, &Waits::deadlock, &Waits::unmatched_messages}) {
       if (std::optional<Cause> cause = (this->*theory)()) return *std::move(cause);
     }
     return unknown();
@@ -263,7 +290,7 @@ class Waits {
       if (!aborted.empty()) place_aborted(sides, aborted);
       if (sides.size() < 2) continue;
       const Collective place{.group = std::string(position.first), .sequence = position.second};
-      return blame_minority(
+      return blame_divergence(
           sides, fmt::format("{} differs: {}", position_text(place), sides_text(sides, "called ")));
     }
     const Ranks witnesses =
@@ -303,6 +330,9 @@ class Waits {
                         fmt::format("{} for {}{}", waiters_text(waiters_), names_of(suspects),
                                     stopped ? ", which is suspended (SIGSTOP)" : ""),
                         stopped ? Situation::kSuspended : Situation::kHang);
+    if (const channel::Exception* error = error_in_hand(*suspects[0])) {
+      cause.evidence.insert(cause.evidence.begin(), "it is handling " + gist(error->message));
+    }
     if (suspects[0]->rank->process_state == 'D') {
       cause.evidence.insert(cause.evidence.begin(),
                             "it is stuck in the kernel (state D): suspect a disk, a mount or a driver");
@@ -378,7 +408,25 @@ class Waits {
       places[wait_text(*finding)].push_back(finding);
     }
     if (places.size() < 2) return std::nullopt;
-    return blame_minority(places, "the ranks wait for each other: " + sides_text(places, "waited"));
+    return blame_divergence(places, "the ranks wait for each other: " + sides_text(places, "waited"));
+  }
+
+  /// Every rank waits, and some in a send or a receive, of which Gloo keeps no record.
+  std::optional<Cause> unmatched_messages() const {
+    const Ranks messengers = those(waiters_, [](const Finding& finding) {
+      const std::string_view stack = place_of(finding);
+      return contains(stack, ", in recv\n") || contains(stack, ", in send\n") || contains(stack, ".wait()");
+    });
+    const bool all_seen =
+        std::ranges::all_of(all_, [](const Finding* each) { return each->rank->sample.has_value(); });
+    if (!timed_out_ || !all_seen || waiters_.size() < all_.size() || messengers.empty()) return std::nullopt;
+    Sides places;
+    for (const Finding* waiter : waiters_) {
+      const std::vector<std::string> frames = telling_frames(place_of(*waiter), 1);
+      places[frames.empty() ? "" : " at " + frames[0]].push_back(waiter);
+    }
+    return blame(Kind::kHang, messengers, "the ranks wait for each other: " + sides_text(places, "waited"),
+                 Situation::kUnmatchedMessages);
   }
 
   Cause unknown() const {

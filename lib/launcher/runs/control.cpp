@@ -5,6 +5,7 @@
 #include "dtrain/common/json.hpp"
 #include "dtrain/common/unix_socket.hpp"
 #include "dtrain/launcher/os/log.hpp"
+#include "dtrain/launcher/os/processes.hpp"
 
 namespace dtrain::runs {
 
@@ -30,6 +31,9 @@ using Request = std::variant<StatusRequest, StopRequest>;
 using Reply = std::variant<Status>;
 
 UniqueFd send_request(const Run& run, const Request& request, int patience_seconds) {
+  if (os::find_process(run.launcher.pid).value_or(os::Process{}).state == 'T') {
+    throw Error("run {} is suspended. Resume it with `fg`, or `kill -CONT {}`.", run.id(), run.launcher.pid);
+  }
   UniqueFd socket = connect_unix(run.control_socket());
   const timeval patience{.tv_sec = patience_seconds};
   if (!socket || ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) != 0 ||
@@ -90,7 +94,7 @@ Status ask_status(const Run& run, bool stacks) {
   }
   const auto reply = decode_status(line);
   if (!reply) {
-    throw Error("run {} did not answer. Its launcher (pid {}) has ended or is suspended.", run.id(),
+    throw Error("run {} did not answer. Its launcher (pid {}) has ended or is stuck.", run.id(),
                 run.launcher.pid);
   }
   return *reply;

@@ -155,7 +155,8 @@ void Recorder::save() {
 void Recorder::write() {
   report_.seconds = monotonic_seconds() - started_;
   if (!report_.attempts.empty()) {  // A node that joined late has seen less of the job than there was.
-    report_.seconds = std::max(report_.seconds, report_.attempts.back().end_seconds.value_or(0));
+    const report::Attempt& last = report_.attempts.back();
+    report_.seconds = std::max(report_.seconds, last.end_seconds.value_or(last.start_seconds));
   }
   writing_ = true;
   const auto write_copies = [report = report_, own = run_ ? run_->report_file() : "", copy = options_.copy] {

@@ -33,6 +33,16 @@ std::string new_run_id(std::time_t now) {
   return fmt::format("{}-{}", stamp.data(), random_hex(4));
 }
 
+/// The last sign of life of a run whose launcher died.
+std::filesystem::file_time_type last_output(const Run& run) {
+  auto latest = std::filesystem::file_time_type::min();
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(run.output_folder(), ignored)) {
+    latest = std::max(latest, entry.last_write_time(ignored));
+  }
+  return latest;
+}
+
 }  // namespace
 
 Launcher Launcher::self() {
@@ -86,7 +96,12 @@ report::Report Run::read_report() const {
   const auto text = read_file(report_file());
   if (!text) throw Error("cannot read {}: {}", report_file().native(), error_text());
   report::Report report = report::read_report(*text);
-  if (!abandoned || report.outcome != report::Outcome::kRunning) return report;
+  if (report.outcome != report::Outcome::kRunning) return report;
+  std::error_code ignored;
+  const auto until = abandoned ? last_output(*this) : std::filesystem::file_time_type::clock::now();
+  const auto written = std::min(last_write_time(report_file(), ignored), until);
+  if (!ignored) report.seconds += std::chrono::duration<double>(until - written).count();
+  if (!abandoned) return report;
 
   report.outcome = report::Outcome::kFailed;
   report.exit_code = 128 + SIGKILL;

@@ -78,9 +78,6 @@ std::string show_runs(const std::vector<Run>& runs, Format format) {
     } catch (const Error&) {
       continue;  // It is just being made or pruned.
     }
-    if (report.outcome == report::Outcome::kRunning) {
-      report.seconds = static_cast<double>(std::time(nullptr) - report.started);
-    }
     std::string cause = report.reason;
     if (report.outcome != report::Outcome::kSucceeded && !report.attempts.empty() &&
         report.attempts.back().diagnosis.root_cause) {
@@ -88,7 +85,8 @@ std::string show_runs(const std::vector<Run>& runs, Format format) {
     }
     const std::string outcome(name_of(report.outcome));
     rows.push_back({run.id(), outcome, duration_text(report.seconds), std::to_string(report.attempts.size()),
-                    run.launcher.host, report.command, fmt::format("{:.70}", cause)});
+                    run.launcher.host, report.command,
+                    cause.size() > 70 ? fmt::format("{:.67}...", cause) : cause});
     list.push_back({{"run", run.id()},
                     {"outcome", outcome},
                     {"exit_code", report.exit_code},

@@ -70,6 +70,44 @@ def test_a_rank_that_waits_for_a_receive_is_not_the_one_that_hangs(box):
     assert (cause["kind"], cause["ranks"]) == ("hang", [0])
 
 
+def test_ranks_that_all_receive_are_a_deadlock(box):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.recv(torch.ones(1), 1 - dist.get_rank())
+    """
+    box.launch("--nproc-per-node", 2, "--hang-timeout", 5, box.write("listen.py", script), status=1)
+    cause = box.report()["attempts"][0]["root_cause"]
+    assert (cause["kind"], cause["ranks"]) == ("hang", [0, 1])
+    assert "Each recv needs its send" in cause["hint"]
+
+
+def test_an_exception_that_a_barrier_holds_back_is_the_cause(box):
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        try:
+            assert dist.get_rank() == 0, "corrupt shard 17"
+            dist.all_reduce(torch.ones(1))
+        finally:
+            dist.barrier()
+    """
+    box.launch("--nproc-per-node", 2, "--hang-timeout", 5, box.write("tidy.py", script), status=1)
+    cause = box.report()["attempts"][0]["root_cause"]
+    assert (cause["kind"], cause["ranks"]) == ("exception", [1])
+    assert cause["message"] == "AssertionError: corrupt shard 17"
+
+
+def test_a_job_that_is_stopped_in_a_hang_still_names_it(box):
+    job = box.start("launch", "--nproc-per-node", 2, "--hang-warning", 2, TRAIN, "busy", 1)
+    job.expect("for rank 1")
+    box.run("stop", status=0)
+    assert job.wait() == 143
+    attempt = box.report()["attempts"][0]
+    assert (attempt["root_cause"], attempt["waiting"]["ranks"]) == (None, [1])
+    assert "work_until_released" in box.run("inspect").stdout
+
+
 def test_an_overwritten_port_is_named_long_before_the_clients_timeout(box):
     environment = PATIENT | {"UNUSED_PORT": free_port()}
     job = box.start("launch", "--nproc-per-node", 1, "--hang-warning", 1, TRAIN, "port", 0, env=environment)

@@ -1,5 +1,6 @@
 """Stopping, resuming, and what guards an output folder."""
 
+import json
 import os
 import random
 import re
@@ -7,7 +8,8 @@ import signal
 
 import pytest
 from harness import ENGINE, eventually
-from jobs import NOISY, Job, assert_close, faulty, layer, linear, sequential
+from jobs import NOISY, Job, assert_close, faulty, layer, linear, pictures, sequential
+from PIL import Image
 
 
 def contents(folder):
@@ -53,6 +55,7 @@ def test_a_signal_to_the_launcher_saves(box):
     job = Job(box, train={"epochs": 100000}, checkpoint={"every_steps": 10**9})
     running = job.start(ranks=2)
     running.expect("step 3/")
+    eventually(lambda: all(worker.get("step", 0) > 3 for worker in box.status()["workers"]))
     running.signal(signal.SIGTERM)
     assert running.wait() == 128 + signal.SIGTERM
     (saved,) = job.output().checkpoints()
@@ -160,6 +163,29 @@ def test_the_default_output_follows_what_is_trained(box):
     job.run("optimizer.lr=0.2", output=None)
     Job(box, samples=51).run(output=None)
     assert len(list(again.folder.glob("job-*"))) == 3
+
+
+def test_other_images_under_the_same_names_are_another_job(box):
+    def draw(seed):
+        for index, image in enumerate(pictures(8, seed)[0].transpose(0, 2, 3, 1)):
+            Image.fromarray(image).save(box.write(f"photos/{index % 2}/{index}.png", ""))
+
+    job = Job(box, data={"train": layer("image_folder", root="photos"), "eval": None})
+    draw(seed=0)
+    job.run()
+    job.run(output=None)
+    draw(seed=1)
+    assert "data.train.sampled_files was" in job.run(status=2).text
+    assert "Training" in job.run(output=None).text
+    draw(seed=0)
+    assert "Training" not in job.run(output=None).text
+
+
+def test_a_folder_of_a_later_format_is_refused(box):
+    job = Job(box)
+    record = job.run().folder / "job.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 99}))
+    assert "has format 99" in job.run(status=2).text
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,36 @@ def test_a_jpeg_without_a_picture_does_not_pass_for_the_one_before(box):
     assert "cannot decode photos/cat/2.jpg: it holds no picture" in job.check(status=2)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "labels", "message"),
+    [
+        (np.float32, np.array([0, 1, 2, 3, 4]), "sample 4: .*does not fit the model's 4 classes"),
+        (np.float32, np.array([0, 1, 2, -1, 3]), "sample 3: .*which count from 0"),
+        (np.float32, np.zeros(5, np.float32), "class labels must be whole numbers"),
+        (np.int64, np.zeros(5, np.int64), "save features as float32"),
+        (np.float32, np.array(list("abcde")), "save it as numbers"),
+    ],
+)
+def test_a_table_that_does_not_fit_is_refused_before_training(box, inputs, labels, message):
+    table = arrays(box, "table", np.ones((5, 192), inputs), labels)
+    assert re.search(message, Job(box, data={"train": table, "eval": None}).check(status=2))
+
+
+def test_the_plan_says_what_an_image_folder_holds_and_leaves_out(box):
+    for name in ("cat/1.png", "dog/2.JPG", "dog/3.webp"):
+        Image.new("RGB", (8, 8)).save(box.write(f"photos/{name}", ""))
+    photos = layer("image_folder", root="photos", transforms=[layer("ToTensor")])
+    plan = Job(box, data={"train": photos, "eval": None}).check()
+    for part in [
+        "2 samples",
+        "Float[1, 3, 8, 8]",
+        '0 "cat", 1 "dog"',
+        "PNG: photos/dog/3.webp",
+        "nothing to do",
+    ]:
+        assert part in plan
+
+
 def test_targets_that_could_not_follow_a_flip_are_refused(box):
     masks = arrays(box, "masks", pictures(5, 0)[0], np.zeros((5, 8, 8), np.int64))
     job = Job(box, data={"train": masks | {"transforms": [layer("RandomHorizontalFlip", p=1)]}})

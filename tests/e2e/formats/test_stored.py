@@ -9,9 +9,11 @@ import pytest
 from harness import needs_engine
 from safetensors.numpy import load_file
 
-pytestmark = pytest.mark.parametrize(
-    "stored", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name
-)
+
+def each(name, pattern):
+    paths = sorted(Path(__file__).parent.glob(f"[0-9]*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize(name, paths, ids=lambda path: f"{path.parent.name}-{path.stem}")
 
 
 def holds(whole, part):
@@ -23,19 +25,21 @@ def holds(whole, part):
     return whole == part
 
 
+@each("stored", "run")
 def test_a_run_report_opens(box, stored):
-    report = json.loads((stored / "run/report.json").read_text())
-    assert holds(box.report(stored / "run"), {key: report[key] for key in report.keys() - {"format"}})
-    assert "ValueError: corrupt shard 17" in box.run("inspect", stored / "run/report.json", status=0).stdout
+    report = json.loads((stored / "report.json").read_text())
+    assert holds(box.report(stored), {key: report[key] for key in report.keys() - {"format"}})
+    assert "ValueError: corrupt shard 17" in box.run("inspect", stored / "report.json", status=0).stdout
 
 
 @needs_engine
-def test_a_job_finds_its_checkpoint_and_ends_as_it_did_then(box, stored):
-    [finished] = stored.glob("job-*")
+@each("job", "*.yaml")
+def test_a_job_finds_its_checkpoint_and_ends_as_it_did_then(box, job):
+    [finished] = job.parent.glob(f"{job.stem}-*")
     output = shutil.copytree(finished, box.folder / "runs" / finished.name)
     (output / "model.safetensors").unlink()
 
-    assert "Resuming from the checkpoint of step 8" in box.launch(stored / "job.yaml").stdout
+    assert "Resuming from the checkpoint of step 8" in box.launch(job).stdout
     weights = load_file(output / "model.safetensors")
     for name, expected in load_file(finished / "model.safetensors").items():
         np.testing.assert_allclose(weights[name], expected, atol=1e-5)
@@ -45,3 +49,4 @@ def test_a_job_finds_its_checkpoint_and_ends_as_it_did_then(box, stored):
         return [(row["step"], row.get("lr")) for row in rows]
 
     assert rates(output) == rates(finished)
+    assert "Training" not in box.launch(job).stdout, "it finds the folder again, once that is migrated"

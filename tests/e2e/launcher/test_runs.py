@@ -7,7 +7,7 @@ import stat
 import sys
 
 import pytest
-from harness import DTRAIN, eventually
+from harness import DTRAIN, eventually, process_state
 
 SLEEPER = ("--no-python", "sh", "-c", "echo up $RANK $$$$; exec sleep 1000")
 
@@ -76,6 +76,15 @@ def test_status_and_stop(box):
     assert box.report(first)["attempts"][0]["root_cause"] is None
     assert "has ended" in box.run("status", first, status=1).stderr
     assert box.status()["state"] == "running"
+
+
+def test_a_live_run_grows_older_and_a_suspended_one_says_so(box):
+    job = box.start("launch", *SLEEPER)
+    job.expect("up")
+    job.signal(signal.SIGSTOP)
+    eventually(lambda: process_state(job.pid) == "T")
+    assert box.report()["seconds"] < box.report()["seconds"]
+    assert f"kill -CONT {job.pid}" in box.run("status", status=1).stderr
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root to act as another user")

@@ -119,6 +119,28 @@ def test_what_cannot_work_is_refused_by_name(box, line, env, phrase):
     assert phrase in " ".join(result.stderr.split()) and not result.stdout
 
 
+@pytest.mark.parametrize(
+    ("line", "status", "phrase"),
+    [
+        ("lanuch train.py", 2, "Did you mean launch?"),
+        ("--nproc-per-node 2 train.py", 2, "In place of `torchrun`, write `dtrain launch`"),
+        ("help", 0, "inspect"),
+        ("help logs", 0, "--rank"),
+        ("help launch", 0, "--nproc-per-node"),
+        ("launch --max-restrats 2 train.py", 2, "Did you mean --max-restarts?"),
+        ("launch python train.py", 127, "Drop it: dtrain runs Python itself"),
+        ("launch run.sh", 127, "Put --no-python before it"),
+        ("launch -m train.py", 127, "Drop -m"),
+        ("launch --local-ranks-filter 1 train.py", 0, "hides every worker"),
+    ],
+)
+def test_a_slip_gets_its_remedy(box, line, status, phrase):
+    box.write("train.py", "")
+    box.write("run.sh", "#!/bin/sh\n")
+    result = box.run(*line.split(), status=status)
+    assert phrase in " ".join((result.stdout + result.stderr).split())
+
+
 def test_the_launcher_alone_runs_scripts_and_explains_job_files(box):
     alone = copy_of_dtrain(box.folder / "alone")
     assert "without the engine" in box.run("--version", program=alone, status=0).stdout

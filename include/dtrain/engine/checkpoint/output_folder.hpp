@@ -10,6 +10,10 @@
 
 namespace dtrain::engine {
 
+/// runs/NAME-HASH, by the settings that define the training. Throws UsageError.
+std::filesystem::path default_output(const std::string& name, const Settings& defining,
+                                     const Settings& identity);
+
 /// The right to write a job's output folder, which one worker holds at a time.
 ///
 /// The holder has a claim: a hidden folder with a locked file in it. Every change to the output is a rename
@@ -35,7 +39,6 @@ class OutputFolder {
   void remove(const std::filesystem::path& name) const;
 
  private:
-  void check_identity(const Settings& identity) const;
   void take_over(const std::string& launch, int attempt) const;
   void release() const;
 

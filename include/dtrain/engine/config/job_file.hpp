@@ -14,6 +14,9 @@ namespace dtrain::engine {
 /// Dotted keys and their values in a normal form, leaving out defaults.
 using Settings = std::map<std::string, std::string>;
 
+/// The setting that stands for what the files of an image folder hold.
+inline constexpr const char* kSampledFilesKey = "sampled_files";
+
 /// A job file with its overrides, and the record of what components have made of it.
 class JobFile {
  public:

@@ -26,6 +26,8 @@ class Dataset {
   /// Names a sample in messages.
   virtual std::string describe(int64_t index) const { return "sample " + std::to_string(index); }
 
+  /// Samples that a check should try besides the first, such as those with the lowest and highest labels.
+  virtual std::vector<int64_t> extremes() const { return {}; }
   /// The sorted names of its classes, if they have names.
   virtual std::vector<std::string> classes() const { return {}; }
   /// Gives evaluation data the training data's classes, so that a missing one does not shift the labels.

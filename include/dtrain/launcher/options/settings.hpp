@@ -20,7 +20,7 @@ struct Program {
   std::string executable;              ///< What is run. Empty if the user's program is not on PATH.
   std::vector<std::string> arguments;  ///< With argv[0], and with macros such as ${local_rank} still in them.
 
-  std::string unreadable;  ///< Why the script or job file cannot be opened, if it cannot.
+  std::string obstacle;  ///< Why it cannot be run, if that is plain before trying.
 
   bool is_python() const { return kind <= Kind::kRunPath; }
 };

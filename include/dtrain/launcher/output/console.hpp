@@ -43,7 +43,6 @@ class Console {
 
   /// Whether a person may be waiting for a prompt.
   bool interactive() const { return interactive_; }
-  bool wants_colour() const;
 
   /// Calls back once all that was written has left.
   void when_flushed(std::function<void()> callback);

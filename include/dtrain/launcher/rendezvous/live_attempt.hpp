@@ -89,6 +89,11 @@ class LiveAttempt {
   int last_survey_ = 0;
   std::set<Purpose> surveyed_for_;
   double longest_wait_ = 0;
+  struct Warning {
+    std::optional<report::Cause> cause;
+    double given = 0;
+    double confirmed = 0;  ///< When a rank last said that it is in that same wait.
+  } warning_;
 
   size_t failures_ = 0;
   double first_failure_ = 0;

@@ -23,6 +23,7 @@ struct Attempt {
   std::optional<double> end_seconds;  ///< Nothing while it runs.
   std::string note;                   ///< Why it ended, if not by success or failure: "node gpu-08 joined".
   Diagnosis diagnosis;
+  std::optional<Cause> waiting;  ///< Why ranks had long been waiting, if they still were when it was stopped.
   std::vector<NodeEvidence> nodes;
   bool abridged = false;  ///< Only the outline is left: no evidence, and at most 64 ranks in a list.
   /// From its failure to the next attempt's start, or to the engine's first step in that.

@@ -23,9 +23,9 @@ std::string rank_details(const Report& report, int rank, std::optional<int> atte
 /// One line, without a newline: "rank 2 on gpu-07 raised ValueError: corrupt shard 17".
 std::string headline(const Cause& cause, const std::vector<NodeEvidence>& nodes);
 
-/// Who waits for whom in a live job, and where that rank is. `evidence.waited_seconds` is set.
+/// Who waits for whom in a live job, and where that rank is.
 /// It is for the log, which puts "dtrain: " before it.
-std::string waiting_notice(const Evidence& evidence);
+std::string waiting_notice(double seconds, const std::optional<Cause>& cause);
 
 /// The sampled stacks of a live job, with identical ones folded.
 std::string folded_stacks(const Evidence& evidence);

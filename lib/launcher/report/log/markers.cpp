@@ -83,7 +83,8 @@ uint64_t progress_in(std::string_view line) {
                        (is_digit(line[1]) || is_digit(line[2]));
   if (line.empty() || cpp_log ||
       opens({"  ", "\t", "frame #", "srun:", "slurmstepd", "wandb:", "dtrain:", "---", "===", "***"}) ||
-      has({"Warning", "WARNING", "NCCL", "Exception raised from", "torch.distributed"})) {
+      has({"Warning", "WARNING", "NCCL", "Exception raised from", "torch.distributed",
+           "Setting OMP_NUM_THREADS"})) {
     return 0;
   }
   if (has({"done", "Done", "inished", "omplete"})) return 2 * kProgressLine;

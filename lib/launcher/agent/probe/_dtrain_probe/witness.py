@@ -97,20 +97,10 @@ class Witness:
             return
 
     def _send_exception(self, error: BaseException, trace: TracebackType | None) -> None:
-        import traceback
-
         if not self._channel.in_worker():
             return
         self._send_sample(stack=False, history=True, error=error)
-        kind = type(error)
-        name = kind.__qualname__
-        if kind.__module__ not in ("builtins", "__main__"):
-            name = f"{kind.__module__}.{name}"
-        message = f"{name}: {error}" if str(error) else name
-        text = "".join(traceback.format_exception(kind, error, trace))
-        self._channel.send(
-            "exception", message=_clean(message[:_MOST_TEXT]), traceback=_clean(text[-_MOST_TEXT:])
-        )
+        self._channel.send("exception", **_describe(error, trace))
 
     def _on_exit(self) -> None:
         if not self._channel.in_worker():
@@ -143,12 +133,14 @@ class Witness:
             frame = sys._current_frames().get(self._main_thread) if stack else None
             failed = error is not None and collectives.failed_in_collective(error)
             latest = collectives.latest(failed) if history else collectives.counts()
+            handling = _being_handled(self._main_thread) if stack else getattr(error, "__context__", None)
             self._channel.send(
                 "sample",
                 stack=_clean("".join(traceback.format_stack(frame))[-_MOST_TEXT:]) if frame else "",
                 waiting=stack and (collectives.blocks_on_peers(frame) or collectives.in_flight()),
                 collectives=latest,
                 store_port=collectives.dialled_port(frame),
+                handling=None if handling is None else _describe(handling, handling.__traceback__),
             )
         except Exception:
             return
@@ -176,6 +168,25 @@ class Witness:
                     self._channel.send("waiting", seconds=seconds)
         except Exception:
             return
+
+
+def _describe(error: BaseException, trace: TracebackType | None) -> dict[str, str]:
+    import traceback
+
+    kind = type(error)
+    name = kind.__qualname__
+    if kind.__module__ not in ("builtins", "__main__"):
+        name = f"{kind.__module__}.{name}"
+    message = f"{name}: {error}" if str(error) else name
+    text = "".join(traceback.format_exception(kind, error, trace))
+    return {"message": _clean(message[:_MOST_TEXT]), "traceback": _clean(text[-_MOST_TEXT:])}
+
+
+def _being_handled(thread: int) -> BaseException | None:
+    """Python tells this of another thread from 3.10 on, and until 3.12 as sys.exc_info() does."""
+    found = getattr(sys, "_current_exceptions", dict)().get(thread)
+    error = found[1] if isinstance(found, tuple) else found
+    return error if isinstance(error, Exception) else None
 
 
 def _script_is_running() -> bool:

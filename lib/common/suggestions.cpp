@@ -1,29 +1,27 @@
-#include "dtrain/engine/config/names.hpp"
+#include "dtrain/common/suggestions.hpp"
 
-#include <fnmatch.h>
-
-#include <algorithm>
 #include <numeric>
-#include <span>
-#include <utility>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
 
-namespace dtrain::engine {
+namespace dtrain {
 namespace {
 
+/// Two neighbouring letters that have changed places count as one edit.
 size_t edit_distance(const std::string& from, const std::string& to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
-    size_t diagonal = row[0]++;
-    for (size_t i = 1; i < row.size(); ++i) {
-      const size_t best = std::min({row[i] + 1, row[i - 1] + 1, diagonal + (letter == to[i - 1] ? 0 : 1)});
-      diagonal = std::exchange(row[i], best);
+  std::vector<size_t> above = row;
+  for (size_t i = 1; i <= from.size(); ++i) {
+    const std::vector<size_t> two_above = std::exchange(above, row);
+    row[0] = i;
+    for (size_t j = 1; j <= to.size(); ++j) {
+      row[j] = std::min({above[j] + 1, row[j - 1] + 1, above[j - 1] + (from[i - 1] == to[j - 1] ? 0 : 1)});
+      const bool swapped = i > 1 && j > 1 && from[i - 1] == to[j - 2] && from[i - 2] == to[j - 1];
+      if (swapped) row[j] = std::min(row[j], two_above[j - 2] + 1);
     }
   }
   return row.back();
@@ -56,13 +54,4 @@ std::string suggest(const std::string& name, const std::vector<std::string>& can
   return "choose from " + some_of(candidates, kMostListed);
 }
 
-bool covers(const std::string& pattern, const std::string& name) {
-  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
-         ::fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
-}
-
-bool any_covers(const std::vector<std::string>& patterns, const std::string& name) {
-  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return covers(pattern, name); });
-}
-
-}  // namespace dtrain::engine
+}  // namespace dtrain
