@@ -45,7 +45,7 @@ void try_extremes(const Job& job, const Split& split, const std::string& where) 
     const Batch batch = split.load(std::array{index, index}, 0);  // Twice, since BatchNorm may need two.
     try {
       for (const Stage& stage : job.stages) stage.objective(batch, at::kFloat);
-    } catch (const UsageError& error) {
+    } catch (const Error& error) {
       throw UsageError("{}: {}: {}", where, split.dataset->describe(index), error.what());
     }
   }

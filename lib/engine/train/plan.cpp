@@ -26,8 +26,9 @@ std::string describe_samples(const Split& split) {
   std::string text = row("Samples", fmt::format("a batch of one is {}, with the target {}",
                                                 batch.input.describe(), batch.target.describe()));
   std::vector<std::string> classes = split.dataset->classes();
-  for (size_t label = 0; label < classes.size(); ++label)
+  for (size_t label = 0; label < classes.size(); ++label) {
     classes[label] = fmt::format("{} {:?}", label, classes[label]);
+  }
   return classes.empty() ? text : text + row("Classes", some_of(classes, kClassesShown));
 }
 

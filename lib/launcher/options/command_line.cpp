@@ -52,8 +52,9 @@ const Flag& flag_named(std::string_view given) {
   if (with_underscores(given) == "use_env") {
     throw UsageError("--{}: drop it; workers always get LOCAL_RANK", given);
   }
-  if (matches.empty())
+  if (matches.empty()) {
     throw UsageError("--{} is not a flag of `dtrain launch`. {}", given, advice_for(given));
+  }
   std::vector<std::string> names;
   std::ranges::transform(matches, std::back_inserter(names),
                          [](const auto& match) { return "--" + match.first; });

@@ -197,8 +197,9 @@ Screen summary_screen(const Report& report, bool colour) {
     add_failure(screen, report, *failure);
   }
   if (failure && failure == &report.attempts.back()) add_first_failure(screen, report, *failure);
-  if (!report.attempts.empty() && report.attempts.back().waiting)
+  if (!report.attempts.empty() && report.attempts.back().waiting) {
     add_wait(screen, *report.attempts.back().waiting);
+  }
   return screen;
 }
 

@@ -146,8 +146,9 @@ Cause blame_minority(const Sides& sides, std::string message) {
 /// The rank's own error that it has yet to finish handling, or null.
 const channel::Exception* error_in_hand(const Finding& finding) {
   const std::optional<channel::Sample>& sample = finding.rank->sample;
-  if (!sample || !sample->handling || recognise(sample->handling->message).meaning >= Meaning::kMismatch)
+  if (!sample || !sample->handling || recognise(sample->handling->message).meaning >= Meaning::kMismatch) {
     return nullptr;
+  }
   return &*sample->handling;
 }
 

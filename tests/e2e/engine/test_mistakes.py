@@ -137,8 +137,10 @@ def test_a_corrupt_image_is_reported_with_its_file(box, name):
     assert f"cannot decode photos/cat/{name}" in job.run(ranks=2, status=2).text
 
     Image.new("RGB", (9, 9)).save(path)
+    assert re.search(f"photos/cat/{name}: .*cannot take", job.check(status=2))
+    path.rename(path.with_stem("5"))
     assert re.search(
-        f"different sizes.*photos/cat/{name} gives 9 x 9", job.run(status=2).text.replace("\n", " ")
+        r"different sizes.*photos/cat/5\S+ gives 9 x 9", job.run(status=2).text.replace("\n", " ")
     )
 
 

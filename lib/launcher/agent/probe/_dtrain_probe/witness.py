@@ -184,7 +184,8 @@ def _describe(error: BaseException, trace: TracebackType | None) -> dict[str, st
 
 def _being_handled(thread: int) -> BaseException | None:
     """Python tells this of another thread from 3.10 on, and until 3.12 as sys.exc_info() does."""
-    found = getattr(sys, "_current_exceptions", dict)().get(thread)
+    by_thread: dict[int, object] = getattr(sys, "_current_exceptions", dict)()
+    found = by_thread.get(thread)
     error = found[1] if isinstance(found, tuple) else found
     return error if isinstance(error, Exception) else None
 
