@@ -18,11 +18,11 @@ BREEDER = """
         os.setsid()
         if os.fork() == 0:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            print("stray", os.getpid())
+            os.write(1, b"stray %d\\n" % os.getpid())  # One write, since the worker shares the pipe.
             while True:
                 time.sleep(0.05)
         os._exit(0)
-    print("worker", os.getpid())
+    os.write(1, b"worker %d\\n" % os.getpid())
     while True:
         time.sleep(0.05)
 """
