@@ -1,5 +1,7 @@
 """Random faults on two-node jobs. Each must be survived and rightly blamed, and must leave nothing behind."""
 
+import contextlib
+import itertools
 import os
 import random
 import resource
@@ -9,6 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from diagnosis.faults import descendants
 from harness import Sandbox, alive, eventually
 from nodes import Cluster, EngineJob
 
@@ -137,7 +140,11 @@ class Soak:
         resource.prlimit(launcher, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
         self.nodes[0].signal(signal.SIGUSR1)
         self.nodes[0].box.status("--stacks")
-        resource.prlimit(launcher, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+        for pid in itertools.chain(
+            [launcher], descendants(launcher)
+        ):  # A spare may have inherited the limit.
+            with contextlib.suppress(ProcessLookupError):
+                resource.prlimit(pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
 
     def footprint(self):
         proc = Path(f"/proc/{self.nodes[0].job.pid}")

@@ -69,10 +69,11 @@ FAULTS = [
 
 
 def descendants(pid):
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in map(int, children.read_text().split()):
-            yield child
-            yield from descendants(child)
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It may end meanwhile.
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in map(int, children.read_text().split()):
+                yield child
+                yield from descendants(child)
 
 
 def engine_pid(launcher, rank):
