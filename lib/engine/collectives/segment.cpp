@@ -137,7 +137,8 @@ void Segment::await(uint32_t arrivals, std::chrono::milliseconds timeout, const 
 
 void Segment::check_latecomers(bool overdue, std::chrono::milliseconds timeout) const {
   for (size_t member = 0; member < members_.size(); ++member) {
-    const auto late = [&] { return seat(member).reached == passed_ - 1; };
+    // One that was halted between being counted and saying so is two barriers behind.
+    const auto late = [&] { return static_cast<int32_t>(passed_ - seat(member).reached) > 0; };
     if (late() && abandoned(seat(member).presence) && late()) {
       throw GroupBroken("rank {} lost its connection to rank {}", members_[index_], members_[member]);
     }
