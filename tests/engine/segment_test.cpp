@@ -1,6 +1,7 @@
 #include "segment.hpp"
 
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -29,7 +30,9 @@ std::string complaint(int signal, int barriers) {
   const auto segment = Segment::open("", {0, 1}, 0);
   const std::string address = segment->address();
   const pid_t peer = ::fork();
+  if (peer < 0) return "cannot fork";
   if (peer == 0) {
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     for (const auto own = Segment::open(address, {0, 1}, 1); own;) own->barrier(0, 1h, Watch());
     ::_exit(1);
   }
