@@ -33,9 +33,14 @@ std::string complaint(int signal, int barriers) {
   if (peer < 0) return "cannot fork";
   if (peer == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    for (const auto own = Segment::open(address, {0, 1}, 1); own;) own->barrier(0, 1h, Watch());
+    const auto own = Segment::open(address, {0, 1}, 1);
+    ::raise(SIGSTOP);
+    while (own) own->barrier(0, 1h, Watch());
     ::_exit(1);
   }
+  // Until it has opened the segment, a member looks like one that has left.
+  ::waitpid(peer, nullptr, WUNTRACED);
+  ::kill(peer, SIGCONT);
   std::string said;
   try {
     for (int passed = 0; passed < barriers; ++passed) segment->barrier(0, 1min, Watch());

@@ -32,7 +32,7 @@ class Segment {
   /// What a member wrote before the latest barrier. Valid until the next.
   char* inbox(int member) const { return slot(member, passed_); }
 
-  /// Waits for all members, who must give the same `purpose`. Throws GroupBroken.
+  /// Waits for all members, who must have opened the segment and give the same `purpose`. Throws GroupBroken.
   void barrier(uint64_t purpose, std::chrono::milliseconds timeout, const Watch& watch);
 
  private:
