@@ -30,6 +30,8 @@ class SharedMemory : public Transport {
  private:
   // Below this, or with two ranks, a second barrier costs more than having every rank sum everything.
   static constexpr size_t kSmallBytes = size_t{32} << 10;
+  // Two ranks meet cheaply, so they gain from passes that fit a core's own cache. More ranks lose by them.
+  static constexpr size_t kPairPassBytes = size_t{512} << 10;
 
   void run(const Operation& operation) {
     type_ = operation.input.scalar_type();
@@ -38,7 +40,8 @@ class SharedMemory : public Transport {
     const auto* input = static_cast<const char*>(operation.input.const_data_ptr());
     const size_t bytes = std::min(operation.output.nbytes(), operation.input.nbytes());
     const bool scatters = operation.kind == Operation::Kind::kReduceScatter;
-    const size_t stride = scatters ? Segment::kSlotBytes / size_ / 64 * 64 : Segment::kSlotBytes;
+    const size_t pass = size_ == 2 ? kPairPassBytes : Segment::kSlotBytes;
+    const size_t stride = scatters ? pass / size_ / 64 * 64 : pass;
     for (size_t done = 0; done < bytes; done += stride) {
       const size_t length = std::min(stride, bytes - done);
       if (scatters) {
@@ -74,7 +77,8 @@ class SharedMemory : public Transport {
   void all_reduce_at_once(char* data, size_t length) {
     std::memcpy(segment_->outbox(), data, length);
     barrier();
-    sum(data, segment_->inbox(rank_), 0, length);
+    // The first addition overwrites `data`, so only its two terms can be read from there.
+    sum(data, rank_ < 2 ? data : segment_->inbox(rank_), 0, length);
   }
 
   /// Each rank sums one share and hands it round.
