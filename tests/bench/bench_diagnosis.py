@@ -5,8 +5,10 @@ usage: bench_diagnosis.py [--matrix REPEATS [--busy] [--torchrun] [--only REGEX]
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,21 +16,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 from measure import BUILD, DTRAIN, ROOT, TORCHRUN, Sandbox, alternate, compare, seconds, show
 
 sys.path.insert(0, str(ROOT / "tests/e2e"))
 from diagnosis.faults import FAULTS, mistakes, provoke  # noqa: E402
 
+# Takes a few steps whenever it is told to, and answers with the time of one.
 STEPS = """
-import time, torch, torch.distributed as dist
+import socket, sys, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
-times = []
-for _ in range(2000):
+bench = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+while bench.recv(1):
     start = time.perf_counter()
-    model(torch.ones(64, 256)).sum().backward()
-    times.append(time.perf_counter() - start)
-print("step", sorted(times)[len(times) // 10])
+    for _ in range(20):
+        model(torch.ones(64, 256)).sum().backward()
+    bench.sendall(f"{(time.perf_counter() - start) / 20}".encode())
 """
 CRASH = """
 import ctypes, sys, time, torch, torch.distributed as dist
@@ -47,19 +51,44 @@ def sandbox():
         yield box
 
 
+def step_times(box, variants):
+    """Each variant's mean step. The jobs take turns of milliseconds on one core, so that drift cancels."""
+
+    def turn(job):
+        job.sendall(b".")
+        return float(job.recv(64))
+
+    core = {min(os.sched_getaffinity(0))}
+    with socket.create_server(("127.0.0.1", 0)) as server, contextlib.ExitStack() as stack:
+        stack.callback(box.close)
+        jobs = {}
+        for name, flags in variants:
+            command = ["launch", *flags, "steps.py", server.getsockname()[1]]
+            box.start(*command, preexec_fn=lambda: os.sched_setaffinity(0, core))
+            jobs[name] = stack.enter_context(server.accept()[0])
+        turns = [[turn(job) for job in jobs.values()] for _ in range(400)]
+    return dict(zip(jobs, np.mean(turns[10:], axis=0), strict=True))
+
+
 def measure_probe(box):
     def start(*flags):
         return seconds(lambda: box.launch(*flags, "empty.py"))
-
-    def step(*flags):
-        return float(re.search(r"step (\S+)", box.launch(*flags, "steps.py").stdout)[1])
 
     box.write("empty.py", "")
     box.write("steps.py", STEPS)
     probed, bare = alternate(start, lambda: start("--no-probe"), rounds=41)
     show("The probe adds to a worker's start", 1000 * (probed - bare), "ms")
-    probed, bare = alternate(step, lambda: step("--no-probe"), rounds=5)
-    show(f"The probe adds to a DDP step of {1000 * bare:.2f} ms", 100 * (probed / bare - 1), "%")
+
+    # A job's place in the order is worth about 1%, so every order is tried.
+    variants = {"probed": [], "bare": ["--no-probe"], "control": ["--no-probe"]}
+    runs = [step_times(box, order) for order in 2 * list(itertools.permutations(variants.items()))]
+    probed, bare, control = (np.array([run[name] for run in runs]) for name in variants)
+    for work, times in [
+        (f"The probe adds to a DDP step of {1000 * bare.mean():.2f} ms", probed),
+        ("  another job without it differs by", control),
+    ]:
+        added = 100 * (times / bare - 1)
+        show(work, added.mean(), f"%, standard error {added.std(ddof=1) / len(added) ** 0.5:.1f}")
 
 
 def measure_summary(box):
