@@ -246,17 +246,10 @@ struct BatchNorm : Function<BatchNorm> {
 
 /// Reads heads where they lie, and writes their gradients straight into one tensor.
 struct SelfAttention : Function<SelfAttention> {
-  static constexpr auto kSoftmax = dnnl::algorithm::softmax_accurate;
-
   static std::vector<Tensor> heads_of(const Tensor& packed) {
     return packed.permute({2, 0, 3, 1, 4}).unbind();
   }
   static double scale_of(const Tensor& packed) { return 1 / std::sqrt(static_cast<double>(packed.size(4))); }
-
-  static auto describe(const Tensor& rows) {
-    return dnnl::softmax_forward::primitive_desc(cpu(), kTraining, kSoftmax, layout_of(rows), layout_of(rows),
-                                                 1, attributes());
-  }
 
   static Tensor forward(AutogradContext* context, const Tensor& packed) {
     const auto parts = heads_of(packed);
@@ -264,7 +257,10 @@ struct SelfAttention : Function<SelfAttention> {
     const Tensor weights =
         multiply(parts[0], parts[1].mT(), at::empty({packed.size(0), packed.size(3), tokens, tokens}));
     const Tensor rows = weights.mul_(scale_of(packed)).view({-1, tokens});
-    execute({{DNNL_ARG_SRC, rows}, {DNNL_ARG_DST, rows}}, {}, [&] { return describe(rows); });
+    execute({{DNNL_ARG_SRC, rows}, {DNNL_ARG_DST, rows}}, {}, [&] {
+      return dnnl::softmax_forward::primitive_desc(cpu(), kTraining, dnnl::algorithm::softmax_accurate,
+                                                   layout_of(rows), layout_of(rows), 1, attributes());
+    });
     Tensor output = at::empty(packed.select(2, 0).sizes());
     multiply(weights, parts[2], output.transpose(1, 2));
     context->save_for_backward({packed, weights});
@@ -279,14 +275,9 @@ struct SelfAttention : Function<SelfAttention> {
     const auto parts = heads_of(saved[0]);
     const auto results = heads_of(incoming);
     multiply(weights.mT(), outgoing, results[2]);
-    const Tensor scores = multiply(outgoing, parts[2].mT(), at::empty(weights.sizes()));
-    const Tensor rows = scores.view({-1, weights.size(3)});
-    execute({{DNNL_ARG_DST, weights.view_as(rows)}, {DNNL_ARG_DIFF_DST, rows}, {DNNL_ARG_DIFF_SRC, rows}}, {},
-            [&] {
-              const dnnl::memory::desc layout = layout_of(rows);
-              return dnnl::softmax_backward::primitive_desc(cpu(), kSoftmax, layout, layout, layout, 1,
-                                                            describe(rows), attributes());
-            });
+    // With only AVX2, oneDNN has no vectorised kernel for this.
+    const Tensor scores = at::_softmax_backward_data(
+        multiply(outgoing, parts[2].mT(), at::empty(weights.sizes())), weights, -1, at::kFloat);
     scores.mul_(scale_of(saved[0]));
     multiply(scores, parts[1], results[0]);
     multiply(scores.mT(), parts[0], results[1]);
