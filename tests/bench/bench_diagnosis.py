@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from measure import BUILD, DTRAIN, ROOT, TORCHRUN, Sandbox, alternate, compare, seconds, show
+from measure import BUILD, DTRAIN, ROOT, TORCHRUN, Sandbox, alternate, compare, on_core, seconds, show
 
 sys.path.insert(0, str(ROOT / "tests/e2e"))
 from diagnosis.faults import FAULTS, mistakes, provoke  # noqa: E402
@@ -58,13 +58,12 @@ def step_times(box, variants):
         job.sendall(b".")
         return float(job.recv(64))
 
-    core = {min(os.sched_getaffinity(0))}
     with socket.create_server(("127.0.0.1", 0)) as server, contextlib.ExitStack() as stack:
         stack.callback(box.close)
         jobs = {}
         for name, flags in variants:
             command = ["launch", *flags, "steps.py", server.getsockname()[1]]
-            box.start(*command, preexec_fn=lambda: os.sched_setaffinity(0, core))
+            box.start(*command, preexec_fn=on_core(0))
             jobs[name] = stack.enter_context(server.accept()[0])
         turns = [[turn(job) for job in jobs.values()] for _ in range(400)]
     return dict(zip(jobs, np.mean(turns[10:], axis=0), strict=True))

@@ -1,6 +1,8 @@
-"""dtrain's store beside PyTorch's libuv server, under the same load on loopback."""
+"""dtrain's store beside PyTorch's libuv server, under the same load on loopback.
 
-import os
+Load and server each get a core, as if they were on different hosts.
+"""
+
 import resource
 import statistics
 import subprocess
@@ -9,7 +11,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from measure import BUILD, ROOT, Sandbox, compare
+from measure import BUILD, ROOT, Sandbox, compare, on_core
 
 LOAD = BUILD / "tests/launcher/store/store_load"
 # Each line of input starts a fresh server, which saves importing torch for every round. On its default
@@ -21,17 +23,11 @@ for _ in sys.stdin:
     store = dist.TCPStore(*listener.getsockname(), is_master=True, master_listen_fd=listener.detach())
     print(store.port, flush=True)
 """
-CORES = sorted(os.sched_getaffinity(0))
 
 
 def cpu_seconds(pid):
     tasks = Path(f"/proc/{pid}/task").iterdir()
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
-
-
-def on_core(index):
-    """Load and server each get a core, as if they were on different hosts."""
-    return lambda: os.sched_setaffinity(0, {CORES[index % len(CORES)]})
 
 
 def apply_load(pid, port, work, count):

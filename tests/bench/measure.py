@@ -1,5 +1,6 @@
 """Side-by-side measurement. Times drift on a shared machine, so contenders take turns and only ratios count."""
 
+import os
 import statistics
 import sys
 import time
@@ -10,6 +11,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 from harness import BUILD, DTRAIN, ROOT, TORCHRUN, Sandbox, eventually, free_port  # noqa: E402
 
 __all__ = ["BUILD", "DTRAIN", "ROOT", "TORCHRUN", "Sandbox", "eventually", "free_port"]
+
+
+def on_core(index):
+    """A `preexec_fn` that keeps the child to one of this process's cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    return lambda: os.sched_setaffinity(0, {cores[index % len(cores)]})
 
 
 def seconds(work):
