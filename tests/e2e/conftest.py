@@ -1,12 +1,6 @@
-import signal
-
 import pytest
 from harness import Sandbox
 from nodes import Cluster
-
-# A shell's `&` and nohup leave signals ignored, which dtrain would rightly inherit from the tests.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -24,6 +25,10 @@ SEARCH_PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sb
 
 # Only a test that is already failing waits this long.
 DEADLINE_SECONDS = int(os.environ.get("DTRAIN_TEST_DEADLINE", 180))
+
+# A shell's `&` and nohup leave signals ignored, which dtrain would rightly inherit from the tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 needs_engine = pytest.mark.skipif(not ENGINE.exists(), reason="built without the engine")
 
