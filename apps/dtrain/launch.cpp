@@ -55,7 +55,7 @@ int launch(std::span<const std::string> words) {
   if (const auto hosts = cluster::read_hosts(line); !hosts.empty()) {
     return cluster::launch_over_ssh(line, hosts, environment);
   }
-  cluster::apply_slurm(line, environment);
+  if (cluster::is_slurm_task(environment)) cluster::apply_slurm(line, environment);
   cluster::apply_kubernetes(line, environment);
   return agent::launch(options::read_settings(line, environment), attached);
 }

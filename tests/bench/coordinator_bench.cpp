@@ -2,11 +2,12 @@
 // Prints the seconds that it spent deciding, encoding and decoding.
 
 #include <chrono>
+#include <deque>
 
 #include <fmt/format.h>
 
 #include "dtrain/launcher/rendezvous/coordinator.hpp"
-#include "launcher/rendezvous/model_node.hpp"
+#include "launcher/rendezvous/wired_node.hpp"
 
 namespace {
 
@@ -18,33 +19,36 @@ constexpr double kSecondsPerMessage = 50e-6;
 
 class Bench {
  public:
-  explicit Bench(int count) : nodes_(count) {
+  explicit Bench(int count) {
     const Rules rules{.min_nodes = count, .max_nodes = count, .max_restarts = 1};
     for (int index = 0; index < count; ++index) {
-      nodes_[index].join = {
-          .node = std::to_string(index), .rules = rules, .host = fmt::format("gpu-{}", index), .workers = 8};
-      nodes_[index].said = {nodes_[index].join};
+      nodes_.emplace_back(Join{
+          .node = std::to_string(index), .rules = rules, .host = fmt::format("gpu-{}", index), .workers = 8});
     }
   }
 
   double run() {
     settle();
-    nodes_.back().fail({.signal = SIGKILL});
+    nodes_.back().workers.fail({.signal = SIGKILL});
+    nodes_.back().report();
     settle();
-    for (ModelNode& node : nodes_) node.succeed();
+    for (WiredNode& node : nodes_) {
+ node.workers.succeed();
+ node.report();
+ }
     settle();
-    if (nodes_.front().verdict.value().exit_code != 0) throw std::logic_error("the job did not succeed");
+    if (nodes_.front().node.verdict().value().exit_code != 0) throw std::logic_error("the job did not succeed");
     return std::chrono::duration<double>(spent_).count();
   }
 
  private:
   void settle() {
     for (bool busy = true; std::exchange(busy, false);) {
-      for (ModelNode& node : nodes_) {
+      for (WiredNode& node : nodes_) {
         for (const Up& message : std::exchange(node.said, {})) {
           const std::string line = encode(message);
           const auto start = Clock::now();
-          coordinator_.receive(node.join.node, decode_up(line).value(), now_ += kSecondsPerMessage);
+          coordinator_.receive(node.node.id(), decode_up(line).value(), now_ += kSecondsPerMessage);
           spent_ += Clock::now() - start;
           advance();
           busy = true;
@@ -67,8 +71,8 @@ class Bench {
     }
   }
 
-  Coordinator coordinator_{"launch"};
-  std::vector<ModelNode> nodes_;
+  Coordinator coordinator_{{.id = "launch"}, 0};
+  std::deque<WiredNode> nodes_;
   double now_ = 0;
   Clock::duration spent_{};
 };

@@ -7,7 +7,7 @@
 
 void dtrain::testing::fuzz(std::string_view input) {
   using namespace rendezvous;
-  Coordinator coordinator("launch");
+  Coordinator coordinator({.id = "launch"}, 0);
   double now = 0;
   for (const std::string_view line : split(input, '\n')) {
     if (line.empty()) continue;

@@ -22,7 +22,7 @@ void dtrain::testing::fuzz(std::string_view text) {
   accept_or_refuse([&] { return cluster::parse_hostfile(text, "hosts"); });
   accept_or_refuse([&] { return cluster::parse_host_list(text); });
   accept_or_refuse([&] {
-    cluster::first_slurm_node(text);
+    cluster::slurm_nodes(text);
     return std::vector<cluster::Host>();
   });
   os::parse_endpoint(text, 1);

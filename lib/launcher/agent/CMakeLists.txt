@@ -4,7 +4,7 @@ dtrain_embed(${CMAKE_CURRENT_BINARY_DIR}/probe_files.inc ${CMAKE_CURRENT_SOURCE_
   _dtrain_probe/spare.py _dtrain_probe/witness.py sitecustomize.py)
 
 dtrain_module(agent
-  SOURCES agent.cpp agent_alone.cpp crew.cpp environment.cpp epilogue.cpp error_file.cpp health_check.cpp
+  SOURCES agent.cpp crew.cpp environment.cpp epilogue.cpp error_file.cpp health_check.cpp
           host_evidence.cpp launcher.cpp log_layout.cpp metrics.cpp monitor.cpp probe.cpp shutdown.cpp spares.cpp
           worker.cpp worker_channel.cpp
   USES options runs)

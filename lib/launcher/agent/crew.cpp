@@ -44,6 +44,7 @@ void Crew::start(const rendezvous::Rules& rules, const rendezvous::Start& start,
   store_port_ = route.store.port;
   start_error_.clear();
   awaiting_folders_ = true;
+  suspended_ = false;
   layout_.begin(start, [this, rules, start, route] {
     if (!std::exchange(awaiting_folders_, false)) return;
     std::vector<os::Environment> variables;
@@ -53,7 +54,8 @@ void Crew::start(const rendezvous::Rules& rules, const rendezvous::Start& start,
           attempt_variables(settings_, rules, start, route, local, layout_.error_file(local)));
     }
     try {
-      spawn(variables);
+      spawn(variables, start.restarts < rules.max_restarts || rules.min_nodes < rules.max_nodes);
+      if (suspended_) suspend(true);
     } catch (const Error& error) {
       start_error_ = error.what();
       workers_.clear();
@@ -63,7 +65,7 @@ void Crew::start(const rendezvous::Rules& rules, const rendezvous::Start& start,
   host_.emplace();
 }
 
-void Crew::spawn(const std::vector<os::Environment>& variables) {
+void Crew::spawn(const std::vector<os::Environment>& variables, bool may_restart) {
   workers_.resize(settings_.slots.size());
   for (auto& worker : workers_) {
     if (worker && !worker->halted()) worker.reset();
@@ -81,7 +83,7 @@ void Crew::spawn(const std::vector<os::Environment>& variables) {
   }
   for (int local = 0; local < settings_.workers(); ++local) {
     const auto on_message = [this, local](const channel::Up& message) {
-      if (!stopping()) spares_.on_message(local, message);
+      if (!stopping()) spares_.on_message(*workers_[local], local, message);
       if (std::holds_alternative<channel::Sample>(message)) schedule_update();
       handlers_.on_message(message);
     };
@@ -90,7 +92,7 @@ void Crew::spawn(const std::vector<os::Environment>& variables) {
         {.rank = seat_.first_rank + local, .local_rank = local, .gpu = settings_.slots[local].gpu}, layout_,
         variables[local]);
   }
-  spares_.on_attempt(std::move(environments), warm);
+  spares_.on_attempt(may_restart ? std::move(environments) : std::vector<os::Environment>(), warm);
 }
 
 void Crew::stop(const Shutdown::Request& request) {
@@ -106,6 +108,7 @@ void Crew::stop(const Shutdown::Request& request) {
     });
   }
   shutdown_->begin(request);
+  if (suspended_) suspend(false);
 }
 
 void Crew::kill() {
@@ -113,9 +116,15 @@ void Crew::kill() {
   shutdown_->kill();
 }
 
-void Crew::signal(int signal) {
+void Crew::suspend(bool suspended) {
+  suspended_ = suspended;
+  for (const auto& worker : workers_) worker->signal(suspended ? SIGSTOP : SIGCONT);
+}
+
+void Crew::pass_signal(int signal) {
+  if (signal == SIGCONT && suspended_) return;
   for (const auto& worker : workers_) {
-    if (worker->running()) worker->signal(signal);
+    signal == SIGSTOP || signal == SIGCONT ? worker->signal(signal) : worker->pass_signal(signal);
   }
 }
 
@@ -140,6 +149,7 @@ report::NodeEvidence Crew::evidence(bool in_full) {
     }
   }
   if (in_full && host_) host_->add_to(node);
+  node.oom_kills -= std::min(node.oom_kills, spares_.oom_victims());
   return node;
 }
 
@@ -211,7 +221,7 @@ void Crew::release_leftovers() {
     }
     // With nobody reading, a leftover's next write would kill it.
     for (UniqueFd& stream : worker->finish_output()) {
-      if (!stopping()) os::copy_in_background(std::move(stream), layout_.late_output_file());
+      if (!stopping()) layout_.keep_late_output(std::move(stream));
     }
   }
   std::exchange(on_gone_, [] {})();

@@ -52,16 +52,16 @@ os::Environment attempt_variables(const options::Settings& settings, const rende
       {"WORLD_SIZE", to_string(start.world_size)},
       {"LOCAL_RANK", to_string(settings.virtual_local_rank ? 0 : local_rank)},
       {"GROUP_RANK", to_string(start.seat.node_rank)},
-      {"GROUP_WORLD_SIZE", to_string(start.job.nodes)},
+      {"GROUP_WORLD_SIZE", to_string(start.nodes)},
       {"ROLE_RANK", to_string(start.first_role_rank + local_rank)},
       {"ROLE_WORLD_SIZE", to_string(start.role_size)},
       {"MASTER_ADDR", route.store.host},
       {"MASTER_PORT", to_string(route.store.port)},
-      {"TORCHELASTIC_RESTART_COUNT", to_string(start.job.restarts)},
+      {"TORCHELASTIC_RESTART_COUNT", to_string(start.restarts)},
       {"TORCHELASTIC_MAX_RESTARTS", to_string(rules.max_restarts)},
       {"TORCHELASTIC_ERROR_FILE", error_file},
-      {"DTRAIN_ATTEMPT", to_string(start.attempt())},
-      {"DTRAIN_JOB", start.job.launch},
+      {"DTRAIN_ATTEMPT", to_string(start.attempt)},
+      {"DTRAIN_JOB", start.launch},
   };
   if (settings.virtual_local_rank) variables["CUDA_VISIBLE_DEVICES"] = settings.slots[local_rank].gpu;
   if (!route.interface.empty() && !settings.environment.contains("GLOO_SOCKET_IFNAME")) {

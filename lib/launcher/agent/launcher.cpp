@@ -31,7 +31,7 @@ class Launcher {
       : settings_(settings),
         signals_(io_, settings.stop_signals,
                  {.on_stop = [this](int signal) { stop({signal, /*preempted=*/signal == SIGTERM}); },
-                  .on_pass = [this](int signal) { agent_->crew().signal(signal); },
+                  .on_pass = [this](int signal) { agent_->crew().pass_signal(signal); },
                   .on_resize = [this] { agent_->crew().match_window_size(); }}),
         console_(io_),
         deadline_(io_) {
@@ -84,11 +84,12 @@ class Launcher {
       if (const auto order = attachment::decode_order(line)) obey(*order);
     };
     orders_->start({on_line, on_lost});
+    console_.err().write(this, std::string(attachment::kStartedMark) + '\n');
   }
 
   void obey(const attachment::Order& order) {
     using Action = attachment::Order::Action;
-    if (order.action == Action::kPassSignal) return agent_->crew().signal(order.signal);
+    if (order.action == Action::kPassSignal) return agent_->crew().pass_signal(order.signal);
     if (order.action == Action::kStop || order.action == Action::kPreempt) {
       if (!exit_code_) stop({order.signal, order.action == Action::kPreempt, /*whole_job=*/true});
       return;

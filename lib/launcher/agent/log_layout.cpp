@@ -56,14 +56,21 @@ os::Pipe LogLayout::open_stream(int local_rank, StreamBit stream) {
   return on_terminal ? os::open_terminal_like(outlet->fd()) : os::open_pipe();
 }
 
-fs::path LogLayout::attempt_folder() const { return root_ / fmt::format("attempt_{}", start_->attempt()); }
+fs::path LogLayout::attempt_folder() const { return root_ / fmt::format("attempt_{}", start_->attempt); }
 
 fs::path LogLayout::error_file(int local_rank) const {
   return root_.empty() ? "" : attempt_folder() / std::to_string(local_rank) / "error.json";
 }
 
-fs::path LogLayout::late_output_file() const {
-  return recorder_.run() ? recorder_.run()->output_folder() / "after-exit.log" : "/dev/null";
+void LogLayout::keep_late_output(UniqueFd stream) const {
+  if (!recorder_.run()) return os::copy_in_background(std::move(stream), "/dev/null", std::nullopt);
+  const fs::path file = recorder_.run()->output_folder() / "after-exit.log";
+  std::optional<uint64_t> room = recorder_.output_limit();
+  std::error_code ignored;
+  for (const auto& log : fs::directory_iterator(file.parent_path(), ignored)) {
+    if (room && log.path() != file) *room -= std::min<uint64_t>(*room, log.file_size(ignored));
+  }
+  os::copy_in_background(std::move(stream), file, room);
 }
 
 void LogLayout::begin(const rendezvous::Start& start, std::function<void()> on_ready) {
@@ -104,8 +111,8 @@ void LogLayout::begin_kept_logs() {
     const int rank = start_->seat.first_rank + local;
     auto& file = kept_[rank];
     if (!file) file = open_file(recorder_.run()->rank_log(rank), limit);
-    if (start_->attempt() == 0) continue;
-    disk_.run([file, number = start_->attempt() + 1] {
+    if (start_->attempt == 0) continue;
+    disk_.run([file, number = start_->attempt + 1] {
       file->append(fmt::format("--- dtrain: attempt {} ---\n", number));
     });
   }

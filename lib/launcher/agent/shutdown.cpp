@@ -79,7 +79,7 @@ void Shutdown::check_groups() {
   if (phase_ != Phase::kAsking || std::ranges::none_of(signalled_, outlived)) return;
   std::set<pid_t> heeding;
   for (const os::Process& process : os::all_processes()) {
-    if (process.state != 'Z' && (process.ignored_signals >> (signal_ - 1)) % 2 == 0) {
+    if (process.state != 'Z' && !process.ignores(signal_)) {
       heeding.insert(process.group);
     }
   }

@@ -1,12 +1,12 @@
 #include "dtrain/launcher/agent/spares.hpp"
 
 #include <algorithm>
+#include <csignal>
 
 #include <fmt/ranges.h>
 
 #include "dtrain/common/files.hpp"
 #include "dtrain/launcher/os/log.hpp"
-#include "dtrain/launcher/os/resources.hpp"
 
 namespace dtrain::agent {
 namespace {
@@ -20,8 +20,12 @@ constexpr double kAfterLastImportSeconds = 0.5;
 constexpr double kAfterTorchSeconds = 3;
 constexpr double kAfterEngineStepSeconds = 0.2;
 
-/// A spare takes about 300 MiB, and the job must keep at least as much to grow in.
-constexpr uint64_t kBytesPerSpare = uint64_t{600} << 20;
+/// That of a Python spare, and the least that the engine's is taken to need.
+constexpr uint64_t kBytesPerSpare = uint64_t{300} << 20;
+/// Memory is looked at again before a job that takes it at this rate could have used up the reserve.
+constexpr double kFastestBytesPerSecond = 4e9;
+constexpr double kShortestWatchSeconds = 0.02;
+constexpr double kLongestWatchSeconds = 5;
 
 }  // namespace
 
@@ -31,26 +35,31 @@ Spares::Spares(boost::asio::io_context& io, const options::Settings& settings, L
       layout_(layout),
       for_engine_(settings.program.kind == Kind::kEngine),
       lessons_(settings.slots.size()),
-      timer_(io) {
+      timer_(io),
+      memory_timer_(io) {
   // The engine's one spare must fit any slot.
   const bool slots_differ = settings.virtual_local_rank || !settings.slots.front().cpus.empty() ||
                             !settings.output.redirects.by_local_rank.empty() ||
                             !settings.output.tee.by_local_rank.empty();
   enabled_ = settings.warm_spares && settings.may_restart() &&
              (for_engine_ ? !slots_differ : settings.program.kind <= Kind::kModule);
+  if (enabled_) oom_kills_at_start_ = resources_.emplace().oom_kills();
 }
 
 void Spares::on_attempt(std::vector<os::Environment> environments, bool warm) {
   environments_ = std::move(environments);
+  oom_victims_ = 0;
+  if (environments_.empty()) return waiting_.clear();
   if (warm) return load_after(kAfterLastImportSeconds);
   lessons_.assign(lessons_.size(), {});
 }
 
-void Spares::on_message(int local_rank, const channel::Up& message) {
-  if (!enabled_) return;
+void Spares::on_message(const Worker& worker, int local_rank, const channel::Up& message) {
+  if (!enabled_ || environments_.empty()) return;
   if (const auto* imported = std::get_if<channel::Imported>(&message)) learn(local_rank, *imported);
   const bool stepped = for_engine_ && std::holds_alternative<channel::Progress>(message);
   if (stepped && waiting_.empty() && !timer_.pending() && last_said_.empty()) {
+    engine_worker_ = worker.pid();
     load_after(kAfterEngineStepSeconds);
   }
 }
@@ -84,19 +93,51 @@ std::string Spares::obstacle() const {
   if (!for_engine_ && read_file(settings_.program.executable, 2) == "#!") {
     return fmt::format("{} is a script, which a spare would run early", settings_.program.executable);
   }
-  const uint64_t wanted = kBytesPerSpare * (for_engine_ ? 1 : lessons_.size());
-  const uint64_t available = os::Resources().memory_available_bytes();
+  const uint64_t wanted = size_bytes() + reserve_bytes();
+  const uint64_t available = resources_->memory_available_bytes();
   return available >= wanted ? ""
                              : fmt::format("spares want {} MiB of free memory, and there are {}",
                                            wanted >> 20, available >> 20);
 }
 
+/// The engine's spare loads the model and the data, and takes a step, as a worker does.
+uint64_t Spares::size_bytes() const {
+  return for_engine_ ? std::max(kBytesPerSpare, os::own_memory_bytes(engine_worker_)) : kBytesPerSpare * lessons_.size();
+}
+
+/// What must stay free beside the spares, for the job to grow in.
+uint64_t Spares::reserve_bytes() const { return std::max(size_bytes(), resources_->memory_limit_bytes() / 20); }
+
+void Spares::watch_memory() {
+  if (waiting_.empty()) return;
+  const auto slack =
+      static_cast<double>(resources_->memory_available_bytes()) - static_cast<double>(reserve_bytes());
+  if (slack < 0) return give_way("the job needs the spares' memory");
+  memory_timer_.set(std::clamp(slack / kFastestBytesPerSecond, kShortestWatchSeconds, kLongestWatchSeconds),
+                    [this] { watch_memory(); });
+}
+
+void Spares::on_spare_change(const Worker& spare) {
+  if (spare.ending_signal() != SIGKILL || !ended_.insert(&spare).second) return;
+  if (resources_->oom_kills() == oom_kills_at_start_) return;
+  ++oom_victims_;
+  memory_timer_.set(0, [this] { give_way("the OOM killer has taken a spare"); });
+}
+
+void Spares::give_way(const std::string& why) {
+  surrender();
+  say_once("restarts will be cold from now on: " + why);
+}
+
 void Spares::load() {
+  if (!enabled_) return;
+  if (resources_->oom_kills() > oom_kills_at_start_) return give_way("memory has run out once");
   const auto knows_torch = [](const Lesson& lesson) {
     return std::ranges::find(lesson.modules, "torch") != lesson.modules.end();
   };
   if (!for_engine_ && !std::ranges::all_of(lessons_, knows_torch)) return;
   waiting_.clear();
+  ended_.clear();
   if (const std::string why = obstacle(); !why.empty()) return say_once("restarts will be cold: " + why);
 
   std::vector<Worker::Order> orders;
@@ -116,11 +157,13 @@ void Spares::load() {
     say_once(fmt::format("restarts will be cold: {}", error.what()));
   }
   for (const auto& spare : waiting_) {
-    spare->watch({.on_message = [this](const channel::Up& message) {
+    spare->watch({.on_change = [this, &each = *spare] { on_spare_change(each); },
+ .on_message = [this](const channel::Up& message) {
       if (!std::holds_alternative<channel::SpareReady>(message)) return;
       if (std::ranges::all_of(waiting_, &Worker::is_ready_spare)) log::debug("the spares are ready");
     }});
   }
+  watch_memory();
 }
 
 bool Spares::fill(Workers& slots) {

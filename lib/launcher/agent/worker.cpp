@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <set>
 
 #include <fmt/format.h>
 
@@ -39,7 +40,7 @@ std::string explain_start_failure(const std::string& program, int error) {
 }  // namespace
 
 /// The workers that one keeper started, by its numbering. Those that were destroyed are null.
-struct Worker::Brood {
+struct Worker::Siblings {
   std::vector<Worker*> workers;
   std::optional<os::Keeper> keeper;
 
@@ -54,12 +55,8 @@ struct Worker::Brood {
 Workers Worker::spawn(boost::asio::io_context& io, const options::Settings& settings, LogLayout& layout,
                       std::vector<Order> orders) {
   const options::Program& program = settings.program;
-  std::string obstacle = program.obstacle;
-  if (obstacle.empty() && program.executable.empty()) {
-    obstacle = fmt::format("cannot run {}: it is not on PATH. Give its path, such as ./{}.",
-                           program.arguments[0], program.arguments[0]);
-  }
-  const auto brood = std::make_shared<Brood>();
+  const std::string& obstacle = program.obstacle;
+  const auto siblings = std::make_shared<Siblings>();
   Workers workers;
   std::vector<os::Launch> launches;
   for (Order& order : orders) {
@@ -69,10 +66,11 @@ Workers Worker::spawn(boost::asio::io_context& io, const options::Settings& sett
         *workers.emplace_back(new Worker(io, program, std::move(out.reader), std::move(err.reader)));
     worker.seen_.start_error = obstacle;
     worker.group_gone_ = !obstacle.empty();
-    worker.is_spare_ = worker.waits_for_start_ = order.environment.contains(channel::kSpareVariable);
-    worker.brood_ = brood;
+    if (order.environment.contains(channel::kSpareVariable)) worker.state_ = State::kLoadingSpare;
+    if (!obstacle.empty()) worker.state_ = State::kEnded;
+    worker.siblings_ = siblings;
     worker.child_ = launches.size();
-    brood->workers.push_back(&worker);
+    siblings->workers.push_back(&worker);
 
     order.environment[channel::kAddressVariable] = worker.channel_.address();
     std::vector<std::string> arguments = program.arguments;
@@ -87,8 +85,8 @@ Workers Worker::spawn(boost::asio::io_context& io, const options::Settings& sett
                         .cpus = settings.slots[order.local_rank].cpus});
   }
   if (obstacle.empty() && !launches.empty()) {
-    brood->keeper.emplace(io, std::move(launches),
-                          [self = brood.get()](const auto& event) { self->deliver(event); });
+    siblings->keeper.emplace(io, std::move(launches),
+                          [self = siblings.get()](const auto& event) { self->deliver(event); });
   }
   return workers;
 }
@@ -102,7 +100,7 @@ Worker::Worker(boost::asio::io_context& io, const options::Program& program, Uni
       out_(io, std::move(out)),
       err_(io, std::move(err)) {}
 
-Worker::~Worker() { brood_->workers[child_] = nullptr; }
+Worker::~Worker() { siblings_->workers[child_] = nullptr; }
 
 void Worker::enlist(report::RankEvidence identity, LogLayout& layout, const os::Environment& variables) {
   identity.pid = seen_.pid;
@@ -113,14 +111,13 @@ void Worker::enlist(report::RankEvidence identity, LogLayout& layout, const os::
   error_file_ = layout.error_file(seen_.local_rank);
   out_.set_route(layout.route(seen_.local_rank, options::kStdout));
   err_.set_route(layout.route(seen_.local_rank, options::kStderr));
-  halted_ = false;
-  if (!std::exchange(waits_for_start_, false)) return;
+  if (state_ != State::kLoadingSpare && state_ != State::kSpare && state_ != State::kHalted) return;
 
-  unsent_start_.emplace();
-  for (const auto& [name, value] : variables) {
-    unsent_start_->environment.push_back(fmt::format("{}={}", name, value));
-  }
-  if (!is_spare_) channel_.send(*std::exchange(unsent_start_, std::nullopt));
+  if (state_ != State::kHalted && seen_.pid != 0) os::set_expendable(seen_.pid, false);
+  start_ = {};
+  for (const auto& [name, value] : variables) start_.environment.push_back(fmt::format("{}={}", name, value));
+  state_ = state_ == State::kLoadingSpare ? State::kLoadingRank : State::kWorking;
+  if (state_ == State::kWorking) channel_.send(start_);
 }
 
 report::RankEvidence Worker::evidence(bool with_output) const {
@@ -129,10 +126,37 @@ report::RankEvidence Worker::evidence(bool with_output) const {
   return evidence;
 }
 
-os::Keeper* Worker::keeper() const { return brood_->keeper ? &*brood_->keeper : nullptr; }
+os::Keeper* Worker::keeper() const { return siblings_->keeper ? &*siblings_->keeper : nullptr; }
 
 void Worker::signal(int signal) const {
   if (!group_gone_) keeper()->signal(child_, signal);
+}
+
+void Worker::pass_signal(int signal) {
+  if (!running()) return;
+  seen_.passed_signal = signal;
+  for (const pid_t process : rank_processes(signal)) keeper()->signal_process(process, signal);
+}
+
+/// The program that speaks on the channel. Without one, the topmost processes that handle the signal, which
+/// leaves out a wrapper that would die of it and forks that inherited the handler. Else the worker itself.
+std::vector<pid_t> Worker::rank_processes(int signal) {
+  channel_.drain();
+  if (seen_.pid == 0) return {};
+  std::vector<os::Process> family = os::descendants(seen_.pid);
+  const WorkerChannel::Peer* peer = channel_.peer();
+  if (peer != nullptr && (peer->pid == seen_.pid || std::ranges::count(family, peer->pid, &os::Process::pid) > 0)) {
+    return {peer->pid};
+  }
+  family.insert(family.begin(), os::find_process(seen_.pid).value_or(os::Process{}));
+  std::vector<pid_t> handlers;
+  std::set<pid_t> covered;
+  for (const os::Process& process : family) {
+    if (!covered.contains(process.parent) && !process.catches(signal)) continue;
+    if (!covered.contains(process.parent)) handlers.push_back(process.pid);
+    covered.insert(process.pid);
+  }
+  return handlers.empty() ? std::vector{seen_.pid} : handlers;
 }
 
 void Worker::mark_stopped() {
@@ -143,7 +167,7 @@ void Worker::mark_stopped() {
 
 void Worker::stop(int stop_signal) {
   mark_stopped();
-  halted_ = false;
+  if (running()) state_ = State::kStopping;
   signal(stop_signal);
   signal(SIGCONT);
 }
@@ -155,7 +179,7 @@ void Worker::halt() {
 
 void Worker::kill() {
   mark_stopped();
-  halted_ = false;
+  if (running()) state_ = State::kStopping;
   seen_.killed = seen_.killed || running();
   signal(SIGKILL);
 }
@@ -167,8 +191,8 @@ void Worker::request_sample() {
   seen_.process_state =
       os::find_process(peer != nullptr ? peer->pid : seen_.pid).value_or(os::Process{}).state;
   stack_text_.clear();
-  awaits_sample_ = peer != nullptr && seen_.process_state != 'T' && !seen_.exception;
-  if (!awaits_sample_) return;
+  if (peer == nullptr || seen_.process_state == 'T' || seen_.exception) return;
+  sampling_ = Sampling::kAwaited;
   if (peer->hello.answers) {
     channel_.send(channel::SampleRequest{});
   } else {
@@ -190,17 +214,16 @@ void Worker::finish_sample(bool keep) {
   // An exception comes with its own sample, which says more.
   if (awaits_sample() && !stack_text_.empty() && !seen_.exception) {
     seen_.sample = {.stack = std::exchange(stack_text_, {})};
-    sample_is_passing_ = true;
+    sampling_ = Sampling::kPassing;
   }
-  awaits_sample_ = false;
+  if (keep || sampling_ == Sampling::kAwaited) sampling_ = Sampling::kSettled;
   if (!keep) return;
-  sample_is_passing_ = false;
   admit_exception();
   err_.drain();
 }
 
 void Worker::drop_sample() {
-  if (std::exchange(sample_is_passing_, false)) seen_.sample.reset();
+  if (std::exchange(sampling_, Sampling::kSettled) == Sampling::kPassing) seen_.sample.reset();
   seen_.process_state = 0;
 }
 
@@ -222,9 +245,11 @@ void Worker::on_event(const os::ChildEvent& event) {
   switch (event.type) {
     case Event::kStarted:
       seen_.pid = event.pid;
+      if (state_ <= State::kSpare) os::set_expendable(seen_.pid, true);
       break;
     case Event::kStartFailed:
       seen_.start_error = explain_start_failure(program_.executable, event.error);
+      state_ = State::kEnded;
       break;
     case Event::kExited:
       on_exit(event);
@@ -243,6 +268,7 @@ void Worker::on_exit(const os::ChildEvent& event) {
                 .signal = WIFSIGNALED(event.status) ? WTERMSIG(event.status) : 0,
                 .time = elapsed(),
                 .peak_memory_bytes = event.peak_memory_bytes};
+  state_ = State::kEnded;
   if (layout_ == nullptr) return;
   out_.drain();
   err_.drain();
@@ -255,12 +281,12 @@ void Worker::on_exit(const os::ChildEvent& event) {
         [file = error_file_, exception = *seen_.exception] { write_error_file(file, exception); });
     return;
   }
-  evidence_pending_ = true;
+  state_ = State::kReadingErrorFile;
   layout_->disk().ask([file = error_file_] { return read_error_file(file); },
                       lifetime_.guard([this](std::optional<channel::Exception> recorded) {
                         seen_.exception = std::move(recorded);
                         seen_.exception_time = seen_.exit->time;
-                        evidence_pending_ = false;
+                        state_ = State::kEnded;
                         changed();
                       }));
 }
@@ -287,15 +313,17 @@ void Worker::on_message(channel::Up message, pid_t sender) {
                  [&](channel::Sample& sample) {
                    if (seen_.stop_time) return;
                    seen_.sample = std::move(sample);
-                   sample_is_passing_ = std::exchange(awaits_sample_, false);
+                   sampling_ = sampling_ == Sampling::kAwaited ? Sampling::kPassing : Sampling::kSettled;
                  },
                  [&](channel::Progress& progress) { seen_.progress = progress; },
                  [&](channel::SpareReady&) {
-                   is_spare_ = false;
-                   if (unsent_start_) channel_.send(*std::exchange(unsent_start_, std::nullopt));
+                   if (state_ == State::kLoadingSpare) state_ = State::kSpare;
+ if (state_ != State::kLoadingRank) return;
+ state_ = State::kWorking;
+ channel_.send(start_);
                  },
                  [&](channel::Halted&) {
-                   halted_ = waits_for_start_ = true;
+                   if (state_ == State::kWorking) state_ = State::kHalted;
                    changed();
                  },
                  [](auto&) {},
@@ -318,7 +346,7 @@ void Worker::admit_exception() {
   if (!inner_exception_ || seen_.exception) return inner_exception_.reset();
   seen_.exception = std::exchange(inner_exception_, std::nullopt);
   seen_.exception_time = inner_exception_time_;
-  sample_is_passing_ = false;
+  if (sampling_ == Sampling::kPassing) sampling_ = Sampling::kSettled;
 }
 
 void Worker::changed() const {

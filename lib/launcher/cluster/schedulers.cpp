@@ -1,10 +1,15 @@
 #include "dtrain/launcher/cluster/schedulers.hpp"
 
+#include <unistd.h>
+
+#include "dtrain/common/files.hpp"
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/os/capture.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/network.hpp"
+#include "dtrain/launcher/os/processes.hpp"
+#include "dtrain/launcher/rendezvous/roster.hpp"
 
 namespace dtrain::cluster {
 namespace {
@@ -58,26 +63,79 @@ void object_to_crowding(const CommandLine& line, int tasks, int nodes) {
   log::warning("{}, unless these are meant to be separate jobs.", problem);
 }
 
+constexpr size_t kLongestName = 255;
+
+/// "07-09,12" as 07, 08, 09 and 12. Nothing if it is malformed, or has more than a job can.
+std::vector<std::string> numbers_in(std::string_view ranges) {
+  std::vector<std::string> numbers;
+  for (const std::string_view range : split(ranges, ',')) {
+    const auto [first, last] = split_once(range, '-').value_or(std::pair(range, range));
+    const auto from = parse_number<uint32_t>(first);
+    const auto to = parse_number<uint32_t>(last);
+    if (!from || !to || *to < *from || first.size() > kLongestName ||
+        numbers.size() + (*to - *from) >= rendezvous::kMaxNodes) {
+      return {};
+    }
+    for (uint64_t each = *from; each <= *to; ++each) numbers.push_back(fmt::format("{:0{}}", each, first.size()));
+  }
+  return numbers;
+}
+
+std::string command_line_of(pid_t process) {
+  return read_file(fmt::format("/proc/{}/cmdline", process), 4096).value_or("");
+}
+
+bool runs_batch_script(pid_t task) {
+  // "slurmstepd: [4121.batch]". It is out of sight in a container, and where /proc hides others' processes.
+  for (auto above = os::find_process(::getppid()); above; above = os::find_process(above->parent)) {
+    if (above->name == "slurmstepd") return contains(command_line_of(above->pid), ".batch]");
+  }
+  return contains(command_line_of(task), "/slurm_script");
+}
+
+/// A shell under `srun --pty` or salloc is one person's terminal.
+bool runs_terminal(pid_t task) {
+  std::error_code unseen;
+  const std::string input = std::filesystem::read_symlink(fmt::format("/proc/{}/fd/0", task), unseen);
+  return task != ::getpid() && (unseen ? ::isatty(STDIN_FILENO) == 1 : input.starts_with("/dev/pts/"));
+}
+
 }  // namespace
 
-std::string first_slurm_node(std::string_view list) {
-  std::string name;
-  for (std::string_view rest = list; !rest.empty() && rest.front() != ',';) {
-    const bool range = rest.front() == '[';
-    const size_t end = range ? rest.find(']') : 0;
-    if (end == std::string_view::npos) {
-      throw UsageError("SLURM_STEP_NODELIST={}: a bracket is not closed", list);
+std::vector<std::string> slurm_nodes(std::string_view list) {
+  std::vector<std::string> nodes;
+  for (std::string_view rest = list; !rest.empty(); rest.remove_prefix(rest.empty() ? 0 : 1)) {
+    std::vector<std::string> names{""};
+    while (!rest.empty() && rest.front() != ',') {
+      const bool bracket = rest.front() == '[';
+      const size_t end = bracket ? rest.find(']') : std::min(rest.find_first_of("[,"), rest.size());
+      std::vector<std::string> parts;
+      if (end != std::string_view::npos) {
+        parts = bracket ? numbers_in(rest.substr(1, end - 1)) : std::vector{std::string(rest.substr(0, end))};
+      }
+      if (parts.empty() || nodes.size() + names.size() * parts.size() > rendezvous::kMaxNodes ||
+          names.back().size() + parts.back().size() > kLongestName) {
+        throw UsageError("SLURM_STEP_NODELIST={:.200}: it is not a list of at most {} nodes", list, rendezvous::kMaxNodes);
+      }
+      for (const std::string& start : std::exchange(names, {})) {
+        for (const std::string& part : parts) names.push_back(start + part);
+      }
+      rest.remove_prefix(end + (bracket ? 1 : 0));
     }
-    name += range ? rest.substr(1, rest.find_first_of(",-]") - 1) : rest.substr(0, 1);
-    rest.remove_prefix(end + 1);
+    if (!names.front().empty()) nodes.insert(nodes.end(), names.begin(), names.end());
   }
-  return name;
+  return nodes;
+}
+
+bool is_slurm_task(const os::Environment& environment) {
+  if (!lookup(environment, "SLURM_STEP_NODELIST")) return false;
+  const int nodes = number(environment, "SLURM_STEP_NUM_NODES", 1);
+  const pid_t task = number(environment, "SLURM_TASK_PID", 0);
+  const bool fits_job = nodes <= number(environment, "SLURM_JOB_NUM_NODES", nodes) || environment.contains("SLURM_HET_SIZE");
+  return fits_job && !runs_batch_script(task) && !(environment.contains("SLURM_PTY_PORT") && runs_terminal(task));
 }
 
 void apply_slurm(CommandLine& line, const os::Environment& environment) {
-  // A batch script has no step of its own, and a shell under `srun --pty` or salloc is one person's terminal.
-  const auto node_list = lookup(environment, "SLURM_STEP_NODELIST");
-  if (!node_list || environment.contains("SLURM_PTY_PORT")) return;
   const int nodes = number(environment, "SLURM_STEP_NUM_NODES", 1);
   const int tasks = number(environment, "SLURM_STEP_NUM_TASKS", nodes);
   if (tasks == nodes) {
@@ -88,19 +146,24 @@ void apply_slurm(CommandLine& line, const os::Environment& environment) {
   if (tasks == 1 || line.has("standalone") || !admits(line, tasks)) return;
 
   line.set_default("nnodes", std::to_string(tasks), "SLURM_STEP_NUM_NODES");
-  const char* rank_variable = tasks == nodes ? "SLURM_NODEID" : "SLURM_PROCID";
+  const std::vector<std::string> names = slurm_nodes(lookup(environment, "SLURM_STEP_NODELIST").value_or(""));
+  const bool chooses_endpoint = !line.has("rdzv-endpoint") && !line.text("rdzv-backend").starts_with("etcd");
+  const bool chooses_address = chooses_endpoint && !line.has("master-addr") && !names.empty();
   if (is_static(line)) {
-    line.set_default("node-rank", lookup(environment, rank_variable).value_or("0"), rank_variable);
+    // Rank 0 must be where the address leads. A heterogeneous step sorts its list, and not its nodes' ids.
+    const auto place = std::ranges::find(names, lookup(environment, "SLURMD_NODENAME").value_or(""));
+    if (chooses_address && tasks == nodes && place != names.end() && std::cmp_equal(names.size(), nodes)) {
+      line.set_default("node-rank", std::to_string(place - names.begin()), "SLURM_STEP_NODELIST");
+    }
+    const char* variable = tasks == nodes ? "SLURM_NODEID" : "SLURM_PROCID";
+    line.set_default("node-rank", lookup(environment, variable).value_or("0"), variable);
   }
   line.set_default("rdzv-id",
                    fmt::format("slurm-{}.{}", number(environment, "SLURM_JOB_ID", 0),
                                number(environment, "SLURM_STEP_ID", 0)),
                    "SLURM_JOB_ID");
-  if (line.has("rdzv-endpoint") || line.text("rdzv-backend").starts_with("etcd")) return;
-  if (!line.has("master-addr")) {
-    line.set_default("master-addr", address_of(first_slurm_node(*node_list), environment),
-                     "SLURM_STEP_NODELIST");
-  }
+  if (!chooses_endpoint) return;
+  if (chooses_address) line.set_default("master-addr", address_of(names.front(), environment), "SLURM_STEP_NODELIST");
   line.set_default("master-port", std::to_string(port_for(environment)), "SLURM_JOB_ID");
   if (!is_static(line)) {
     line.set_default("rdzv-endpoint",

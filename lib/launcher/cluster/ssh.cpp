@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 
 #include <array>
+#include <cmath>
 #include <csignal>
 #include <deque>
 
@@ -30,6 +31,11 @@ using Event = os::ChildEvent::Type;
 constexpr double kStragglerSeconds = 3;
 /// How long after the order to kill the connections are simply dropped.
 constexpr double kLastWaitSeconds = 15;
+/// sshd drops callers at random once ten are logging in (MaxStartups), and many hosts may share one as their
+/// jump host. So this many log in at a time, and more only for as long as none is dropped.
+constexpr size_t kFirstLogins = 8;
+constexpr int kMostTries = 8;
+constexpr double kFirstRetrySeconds = 0.1;
 constexpr int kSshFailed = 255;
 constexpr int kNotFound = 127;
 
@@ -43,14 +49,34 @@ std::optional<std::string> take_marked_line(std::string& text, std::string_view 
   return line;
 }
 
+/// Whether ssh says that a server hung up before it had so much as greeted, and so has started nothing.
+bool tells_of_drop(std::string_view text) {
+  return contains(text, "_exchange_identification") || contains(text, "during banner exchange") ||
+         contains(text, "Connection closed by UNKNOWN");
+}
+
 /// One host's ssh.
 struct Session {
-  std::string host;
+  enum class State { kWaiting, kLoggingIn, kBackingOff, kRunning, kEnded };
+
+  Session(boost::asio::io_context& io, const RemoteLaunch& launch) : plan(launch), host(launch.host), retry(io) {}
+
+  const RemoteLaunch& plan;
+  const std::string& host;
+  State state = State::kWaiting;
+  int tries = 0;
+  os::Timer retry;
+  std::optional<os::Keeper> keeper;
   std::shared_ptr<os::LineSocket> orders;
   std::optional<output::Stream> out;
   std::optional<output::Stream> err;
+  std::string held;  ///< What ssh said of being dropped, which is shown only if no later try succeeds.
   std::optional<report::Report> report;
-  bool ended = false;
+
+  bool ended() const { return state == State::kEnded; }
+  void send(const std::string& line) const {
+    if (orders) orders->send(line);
+  }
 
   std::string explain_end(int status) const {
     const std::string errors(trim(err->tail()));
@@ -73,7 +99,8 @@ class Driver {
  public:
   Driver(const options::CommandLine& line, const std::vector<RemoteLaunch>& plans,
          const os::Environment& environment)
-      : elastic_(line.text("rdzv-backend", "static") != "static"),
+      : environment_(environment),
+        elastic_(line.text("rdzv-backend", "static") != "static"),
         shutdown_timeout_(line.seconds("shutdown-timeout", 30)),
         signals_(io_, {SIGTERM, SIGINT, SIGHUP, SIGQUIT},
                  {.on_stop = [this](int signal) { on_stop_signal(signal); },
@@ -83,10 +110,8 @@ class Driver {
         recorder_(io_, {.command = line.program().front(), .copy = line.text("report")}),
         beat_timer_(io_),
         deadline_(io_) {
-    std::vector<os::Launch> launches;
-    launches.reserve(plans.size());
-    for (const RemoteLaunch& plan : plans) launches.push_back(open_session(plan, environment));
-    keeper_.emplace(io_, std::move(launches), [this](const os::ChildEvent& event) { on_event(event); });
+    for (const RemoteLaunch& plan : plans) sessions_.emplace_back(io_, plan);
+    log_in();
     if (recorder_.run()) {
       control_.emplace(io_, *recorder_.run(),
                        runs::ControlServer::Handlers{
@@ -102,15 +127,26 @@ class Driver {
   }
 
  private:
-  os::Launch open_session(const RemoteLaunch& plan, const os::Environment& environment) {
+  using State = Session::State;
+
+  void log_in() {
+    size_t busy = std::ranges::count(sessions_, State::kLoggingIn, &Session::state);
+    for (Session& session : sessions_) {
+      if (session.state == State::kWaiting && busy++ < logins_) open(session);
+    }
+  }
+
+  void open(Session& session) {
     std::array<int, 2> input{};
     if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, input.data()) != 0) {
       throw Error("cannot start ssh: {}. Raise the limit on open files (ulimit -n).", error_text());
     }
     os::Pipe out = os::open_pipe();
     os::Pipe err = os::open_pipe();
-    Session& session = sessions_.emplace_back();
-    session.host = plan.host;
+    const RemoteLaunch& plan = session.plan;
+    session.state = State::kLoggingIn;
+    session.held.clear();
+    ++session.tries;
     session.orders = std::make_shared<os::LineSocket>(io_, UniqueFd(input[0]), 0);
     session.orders->send(encode(plan.brief));
     session.out.emplace(io_, std::move(out.reader))
@@ -118,11 +154,22 @@ class Driver {
     session.err.emplace(io_, std::move(err.reader))
         .set_route({.outlet = &console_.err(),
                     .intercept = [this, &session](std::string& text) { intercept(session, text); }});
-    return {plan.command.front(), plan.command,          environment,
-            UniqueFd(input[1]),   std::move(out.writer), std::move(err.writer)};
+    std::vector<os::Launch> launches;
+    launches.push_back({plan.command.front(), plan.command, environment_, UniqueFd(input[1]), std::move(out.writer),
+                        std::move(err.writer)});
+    session.keeper.emplace(io_, std::move(launches),
+                           [this, &session](const os::ChildEvent& event) { on_event(session, event); });
   }
 
   void intercept(Session& session, std::string& text) {
+    if (take_marked_line(text, attachment::kStartedMark) && session.state == State::kLoggingIn) {
+      session.state = State::kRunning;
+      if (!dropped_) ++logins_;
+      os::post(io_, [this] { log_in(); });
+    }
+    if (session.state == State::kLoggingIn && (tells_of_drop(text) || !session.held.empty())) {
+      session.held += std::exchange(text, {});
+    }
     while (const auto line = take_marked_line(text, attachment::kStatusMark)) {
       const auto status = runs::decode_status(*line);
       for (const auto& reply : std::exchange(status_replies_, {})) reply(status.value_or(runs::Status{}));
@@ -137,19 +184,19 @@ class Driver {
   }
 
   void ask_status(bool stacks, std::function<void(runs::Status)> reply) {
-    const auto session = std::ranges::find(sessions_, false, &Session::ended);
+    const auto session = std::ranges::find(sessions_, State::kRunning, &Session::state);
     if (session == sessions_.end()) return reply({.state = "waiting"});
     status_replies_.push_back(std::move(reply));
-    session->orders->send(encode(attachment::Order{stacks ? Action::kStatusWithStacks : Action::kStatus}));
+    session->send(encode(attachment::Order{stacks ? Action::kStatusWithStacks : Action::kStatus}));
   }
 
   void beat() {
-    for (const Session& session : sessions_) session.orders->send("\n");
+    for (const Session& session : sessions_) session.send("\n");
     beat_timer_.set(attachment::kBeatSeconds, [this] { beat(); });
   }
 
   void order_all(const attachment::Order& order) {
-    for (const Session& session : sessions_) session.orders->send(encode(order));
+    for (const Session& session : sessions_) session.send(encode(order));
   }
 
   void on_stop_signal(int signal) {
@@ -162,16 +209,40 @@ class Driver {
   void stop(const attachment::Order& order) {
     order_all(order);
     deadline_.set(kLastWaitSeconds + (stop_signal_ == 0 ? shutdown_timeout_ : 0),
-                  [this] { keeper_->kill_all(); });
+                  [this] {
+                    for (Session& session : sessions_) {
+                      if (session.keeper) session.keeper->kill_all();
+                    }
+                  });
     if (stop_signal_ == 0) stop_signal_ = order.signal;
+    for (Session& session : sessions_) {
+      if (session.state != State::kWaiting && session.state != State::kBackingOff) continue;
+      session.state = State::kEnded;
+      session.retry.cancel();
+    }
+    finish_if_all_ended();
   }
 
-  void on_event(const os::ChildEvent& event) {
+  /// Returns whether the host will be tried again.
+  bool back_off(Session& session) {
+    if (session.held.empty() || session.tries == kMostTries || stop_signal_ != 0) return false;
+    logins_ = std::exchange(dropped_, true) ? std::max<size_t>(std::min(logins_, kFirstLogins + 1) - 1, 1) : kFirstLogins;
+    session.state = State::kBackingOff;
+    session.retry.set(std::ldexp(kFirstRetrySeconds, session.tries - 1), [this, &session] {
+      session.state = State::kWaiting;
+      log_in();
+    });
+    return true;
+  }
+
+  void on_event(Session& session, const os::ChildEvent& event) {
     if (event.type != Event::kExited && event.type != Event::kStartFailed) return;
-    Session& session = sessions_[event.child];
-    session.ended = true;
     session.out->finish();
     session.err->finish();
+    os::post(io_, [this] { log_in(); });
+    if (session.state == State::kLoggingIn && back_off(session)) return;
+    session.state = State::kEnded;
+    if (!session.held.empty()) console_.err().write(this, session.held);
     // An elastic job may go on without this host, so the last to end knows best. Otherwise the first does.
     const bool decides = elastic_ || !decided_;
     if (decides && session.report) {
@@ -184,13 +255,15 @@ class Driver {
       outcome_ = session.report;
     }
     decided_ = true;
-    if (std::ranges::all_of(sessions_, &Session::ended)) return finish();
     if (!elastic_ && !deadline_.pending()) {
       deadline_.set(kStragglerSeconds, [this] { stop({Action::kStop, SIGTERM}); });
     }
+    finish_if_all_ended();
   }
 
-  void finish() {
+  void finish_if_all_ended() {
+    if (!std::ranges::all_of(sessions_, &Session::ended) || recorder_.report().exit_code) return;
+    deadline_.cancel();
     report::Report result = outcome_.value_or(
         report::Report{.outcome = report::Outcome::kStopped, .exit_code = 128 + stop_signal_});
     if (!failure_.empty() && result.outcome != report::Outcome::kSucceeded) {
@@ -211,13 +284,15 @@ class Driver {
   }
 
   boost::asio::io_context io_{1};
+  const os::Environment& environment_;
   bool elastic_;
   double shutdown_timeout_;
   os::JobSignals signals_;
   output::Console console_;
   runs::Recorder recorder_;
   std::deque<Session> sessions_;
-  std::optional<os::Keeper> keeper_;
+  size_t logins_ = kFirstLogins;  ///< How many may be under way.
+  bool dropped_ = false;
   std::optional<runs::ControlServer> control_;
   std::vector<std::function<void(runs::Status)>> status_replies_;
   os::Timer beat_timer_;

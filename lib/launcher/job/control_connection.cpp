@@ -2,9 +2,11 @@
 
 #include <boost/hash2/sha2.hpp>
 
+#include "dtrain/common/clock.hpp"
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/json.hpp"
 #include "dtrain/common/random_hex.hpp"
+#include "dtrain/common/text.hpp"
 #include "dtrain/launcher/os/host.hpp"
 #include "dtrain/launcher/os/network.hpp"
 
@@ -14,11 +16,12 @@ namespace {
 using boost::asio::ip::tcp;
 
 /// Raise it with any change that a launcher of another version would misread.
-constexpr int kProtocol = 1;
+constexpr int kProtocol = 2;
 constexpr size_t kHandshakeLineBytes = 1024;
 constexpr size_t kLineBytes = 256 << 20;
 constexpr double kHandshakeSeconds = 10;
-constexpr int kBeatsToSilence = 8;
+constexpr int kBeatsToSilence = rendezvous::Rules::kBeatsToSilence;
+constexpr size_t kLongestBeat = 32;
 
 /// The node sends a Greeting and the coordinator answers with one. Then each sends a Proof, the node first.
 struct Greeting {
@@ -49,7 +52,7 @@ bool equal_in_constant_time(std::string_view left, std::string_view right) {
 
 ControlConnection::ControlConnection(boost::asio::io_context& io, tcp::socket socket, End end,
                                      std::string token)
-    : end_(end), token_(std::move(token)), own_nonce_(random_hex(32)), timer_(io) {
+    : end_(end), token_(std::move(token)), own_nonce_(random_hex(32)), timer_(io), created_(monotonic_seconds()) {
   boost::system::error_code ignored;  // A socket that is already dead shows it on the first read.
   local_ = unmapped(socket.local_endpoint(ignored));
   remote_ = unmapped(socket.remote_endpoint(ignored));
@@ -60,7 +63,7 @@ ControlConnection::ControlConnection(boost::asio::io_context& io, tcp::socket so
 void ControlConnection::start(Handlers handlers, std::string received) {
   handlers_ = std::move(handlers);
   timer_.set(kHandshakeSeconds,
-             [this] { close(Closure::kBroken, "what listens there does not answer as dtrain does"); });
+             [this] { close(Closure::kForeign, "what listens there does not answer as dtrain does"); });
   if (end_ == End::kNode) {
     socket_->send(to_json_line(Handshake(Greeting{kProtocol, DTRAIN_VERSION, own_nonce_})));
   }
@@ -78,13 +81,22 @@ void ControlConnection::on_line(std::string_view line) {
   const std::weak_ptr<os::LineSocket> socket = socket_;
   if (std::exchange(missed_beats_, 0) > kBeatsToSilence) handlers.on_silence(false);
   // The socket holds itself while it delivers; a second reference is ours, so we still exist.
-  if (!line.empty() && socket.use_count() > 1) handlers.on_line(line);
+  if (socket.use_count() <= 1) return;
+  line.starts_with('{') ? handlers.on_line(line) : on_beat(line);
+}
+
+void ControlConnection::on_beat(std::string_view line) {
+  if (end_ == End::kCoordinator) {
+    last_beat_ = line.substr(0, kLongestBeat);
+  } else if (const auto sent = parse_number<double>(line); sent && *sent <= monotonic_seconds()) {
+    handlers_.on_echo(*sent);
+  }
 }
 
 void ControlConnection::shake_hands(std::string_view line) {
   const auto message = from_json_line<Handshake>(line);
   if (!message || std::holds_alternative<Greeting>(*message) != peer_nonce_.empty()) {
-    return close(Closure::kBroken, "what listens there is not dtrain");
+    return close(Closure::kForeign, "what listens there is not dtrain");
   }
   const bool at_node = end_ == End::kNode;
   if (const auto* greeting = std::get_if<Greeting>(&*message)) {
@@ -92,7 +104,7 @@ void ControlConnection::shake_hands(std::string_view line) {
     if (!at_node) socket_->send(to_json_line(Handshake(Greeting{kProtocol, DTRAIN_VERSION, own_nonce_})));
     if (greeting->protocol != kProtocol) {
       return close(
-          Closure::kRefused,
+          Closure::kIncompatible,
           fmt::format("it runs dtrain {} (protocol {}), which is incompatible with version {} (protocol {}) "
                       "here. Install the same version on all nodes.",
                       greeting->version, greeting->protocol, DTRAIN_VERSION, kProtocol));
@@ -106,7 +118,7 @@ void ControlConnection::shake_hands(std::string_view line) {
   if (proven) {
     open();
   } else {
-    close(Closure::kRefused, "its DTRAIN_TOKEN differs from this node's. Set the same on all nodes.");
+    close(Closure::kIncompatible, "its DTRAIN_TOKEN differs from this node's. Set the same on all nodes.");
   }
 }
 
@@ -123,18 +135,20 @@ void ControlConnection::open() {
   open_ = true;
   timer_.cancel();
   socket_->set_line_limit(kLineBytes);
-  const auto on_open = handlers_.on_open;
-  on_open();
+  const Handlers handlers = handlers_;
+  const double created = created_;
+  const bool at_node = end_ == End::kNode;
+  handlers.on_open();
+  if (at_node) handlers.on_echo(created);
 }
 
-void ControlConnection::expect_within(double seconds) {
-  constexpr double kFastestBeat = 0.02;
-  beat_seconds_ = std::max(seconds / kBeatsToSilence, kFastestBeat);
+void ControlConnection::beat_by(const rendezvous::Rules& rules) {
+  beat_seconds_ = rules.beat_seconds();
   timer_.set(beat_seconds_, [this] { beat(); });
 }
 
 void ControlConnection::beat() {
-  socket_->send("\n");
+  socket_->send(end_ == End::kNode ? fmt::format("{}\n", monotonic_seconds()) : last_beat_ + "\n");
   timer_.set(beat_seconds_, [this] { beat(); });
   if (missed_beats_++ != kBeatsToSilence) return;
   const auto on_silence = handlers_.on_silence;

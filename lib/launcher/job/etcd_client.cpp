@@ -1,5 +1,7 @@
 #include "etcd_client.hpp"
 
+#include <cmath>
+
 #include <boost/asio/connect.hpp>
 #include <boost/beast/core/detail/base64.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
@@ -17,15 +19,76 @@ namespace base64 = boost::beast::detail::base64;
 namespace http = boost::beast::http;
 using boost::asio::ip::tcp;
 using boost::system::error_code;
+using nlohmann::json;
+using rendezvous::EtcdCall;
+using rendezvous::EtcdReply;
 
 constexpr std::chrono::milliseconds kCallTimeout(1500);
 
+// Keys and values travel in base64.
+std::string pack(std::string_view bytes) {
+  std::string text(base64::encoded_size(bytes.size()), '\0');
+  base64::encode(text.data(), bytes.data(), bytes.size());
+  return text;
+}
+
+std::string unpack(const std::string& text) {
+  std::string bytes(text.size(), '\0');
+  bytes.resize(base64::decode(bytes.data(), text.data(), text.size()).first);
+  return bytes;
+}
+
+json condition_that(const std::string& key, const std::string& value) {
+  return value.empty() ? json{{"key", key}, {"target", "CREATE"}, {"result", "EQUAL"}, {"create_revision", "0"}}
+                       : json{{"key", key}, {"target", "VALUE"}, {"result", "EQUAL"}, {"value", pack(value)}};
+}
+
 }  // namespace
 
-nlohmann::json EtcdClient::call(std::string_view path, const nlohmann::json& request) {
+EtcdReply EtcdClient::make(const EtcdCall& call) try {
+  if (call.kind == EtcdCall::Kind::kGrant) {
+    const json granted = post("/v3/lease/grant", {{"TTL", std::llround(std::ceil(call.seconds))}});
+    return {.succeeded = true, .lease = granted.at("ID")};
+  }
+  if (call.kind == EtcdCall::Kind::kKeepAlive) {
+    return {.succeeded = post("/v3/lease/keepalive", {{"ID", call.lease}}).at("result").contains("TTL")};
+  }
+  return transact(call);
+} catch (const std::exception& error) {
+  return {.problem = error.what()};
+}
+
+EtcdReply EtcdClient::transact(const EtcdCall& call) {
+  json request{{"compare", json::array()}, {"success", json::array()}, {"failure", json::array()}};
+  for (const auto& [key, value] : call.conditions) {
+    request["compare"].push_back(condition_that(pack(prefix_ + key), value));
+  }
+  for (const auto& [key, value] : call.writes) {
+    const std::string packed = pack(prefix_ + key);
+    request["success"].push_back(
+        value.empty() ? json{{"request_delete_range", {{"key", packed}}}}
+                      : json{{"request_put", {{"key", packed}, {"value", pack(value)}, {"lease", call.lease}}}});
+  }
+  for (const std::string& key : call.reads) {
+    for (const char* branch : {"success", "failure"}) {
+      request[branch].push_back({{"request_range", {{"key", pack(prefix_ + key)}}}});
+    }
+  }
+  const json answer = post("/v3/kv/txn", request);
+  EtcdReply reply{.succeeded = answer.value("succeeded", false),
+                  .revision = std::stoll(answer.at("header").value("revision", "0")),
+                  .own_host = own_address_};
+  for (const json& response : answer.at("responses")) {
+    if (!response.contains("response_range")) continue;
+    reply.values.push_back(unpack(response.value(json::json_pointer("/response_range/kvs/0/value"), "")));
+  }
+  return reply;
+}
+
+nlohmann::json EtcdClient::post(std::string_view path, const nlohmann::json& request) {
   for (size_t tries = 1;; ++tries) {
     try {
-      return call_one(endpoints_.front(), path, request.dump());
+      return post_to(endpoints_.front(), path, request.dump());
     } catch (const Error&) {
       std::ranges::rotate(endpoints_, endpoints_.begin() + 1);
       if (tries == endpoints_.size()) throw;
@@ -33,7 +96,7 @@ nlohmann::json EtcdClient::call(std::string_view path, const nlohmann::json& req
   }
 }
 
-nlohmann::json EtcdClient::call_one(const os::Endpoint& endpoint, std::string_view path,
+nlohmann::json EtcdClient::post_to(const os::Endpoint& endpoint, std::string_view path,
                                     const std::string& body) {
   std::vector<tcp::endpoint> addresses;
   for (const os::Address& address : os::resolve(endpoint.host)) {
@@ -70,18 +133,6 @@ nlohmann::json EtcdClient::call_one(const os::Endpoint& endpoint, std::string_vi
                 response.result_int(), response.body());
   }
   return reply;
-}
-
-std::string EtcdClient::pack(std::string_view bytes) {
-  std::string text(base64::encoded_size(bytes.size()), '\0');
-  base64::encode(text.data(), bytes.data(), bytes.size());
-  return text;
-}
-
-std::string EtcdClient::unpack(const std::string& text) {
-  std::string bytes(text.size(), '\0');
-  bytes.resize(base64::decode(bytes.data(), text.data(), text.size()).first);
-  return bytes;
 }
 
 }  // namespace dtrain::job

@@ -6,29 +6,29 @@
 
 #include "dtrain/common/json.hpp"
 #include "dtrain/launcher/os/endpoint.hpp"
+#include "dtrain/launcher/rendezvous/actions.hpp"
 
 namespace dtrain::job {
 
-/// Calls etcd's v3 JSON gateway. Blocks, for a bounded time.
+/// Calls etcd's v3 JSON gateway.
 class EtcdClient {
  public:
-  explicit EtcdClient(std::vector<os::Endpoint> endpoints) : endpoints_(std::move(endpoints)) {}
+  /// `prefix` goes before each key.
+  EtcdClient(std::vector<os::Endpoint> endpoints, std::string prefix)
+      : endpoints_(std::move(endpoints)), prefix_(std::move(prefix)) {}
 
-  /// Tries each endpoint, starting with the last that answered. Throws Error if none does.
-  nlohmann::json call(std::string_view path, const nlohmann::json& request);
-
-  /// The address from which this host last reached etcd.
-  const std::string& own_address() const { return own_address_; }
-
-  /// Keys and values travel in base64.
-  static std::string pack(std::string_view bytes);
-  static std::string unpack(const std::string& text);
+  /// Blocks, for a bounded time.
+  rendezvous::EtcdReply make(const rendezvous::EtcdCall& call);
 
  private:
-  nlohmann::json call_one(const os::Endpoint& endpoint, std::string_view path, const std::string& body);
+  rendezvous::EtcdReply transact(const rendezvous::EtcdCall& call);
+  /// Tries each endpoint, starting with the last that answered. Throws Error if none does.
+  nlohmann::json post(std::string_view path, const nlohmann::json& request);
+  nlohmann::json post_to(const os::Endpoint& endpoint, std::string_view path, const std::string& body);
 
   std::vector<os::Endpoint> endpoints_;
-  std::string own_address_;
+  std::string prefix_;
+  std::string own_address_;  ///< From which this host last reached etcd.
 };
 
 }  // namespace dtrain::job

@@ -168,6 +168,11 @@ void CommandLine::set_default(std::string_view flag, std::string value, std::str
   values_.try_emplace(std::string(flag), Value{std::move(value), std::move(source)});
 }
 
+std::string CommandLine::source(std::string_view flag) const {
+  const auto found = values_.find(flag);
+  return found == values_.end() ? "" : found->second.variable;
+}
+
 UsageError CommandLine::error(std::string_view flag, std::string_view complaint) const {
   const auto found = values_.find(flag);
   if (found == values_.end() || found->second.text.empty()) return UsageError("--{}: {}", flag, complaint);

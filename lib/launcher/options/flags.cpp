@@ -50,6 +50,7 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"rdzv-id", "ID", kNodes, "The job's name, the same on all nodes (none)"},
     {"rdzv-conf", "KEY=VALUE,...", kNodes, "Such as join_timeout=600,last_call_timeout=30"},
     {"standalone", "", kNodes, "A job of one node on a free port, whatever other flags say"},
+    {"open-store", "", kNodes, "Let the host's other users reach the store of a job of one node", kDtrain},
     {"local-addr", "HOST", kNodes, "The address by which other nodes reach this one"},
 
     {"hosts", "HOST:SLOTS,...", kSsh, "Start a launcher on each of these hosts", kDtrain},

@@ -17,6 +17,8 @@ using job::Backend;
 constexpr uint16_t kStaticPort = 29500;
 constexpr uint16_t kDynamicPort = 29400;
 constexpr uint16_t kEtcdPort = 2379;
+/// Enough for a wrapper in the task to start its launcher again.
+constexpr double kStepReplacementSeconds = 10;
 
 /// A version 4 UUID, which is what torchrun names a job of one node.
 std::string random_job_id() { return to_string(boost::uuids::random_generator()()); }
@@ -114,18 +116,25 @@ class Conf {
 void read_conf(const CommandLine& line, job::Settings& job) {
   Conf conf(line);
   rendezvous::Rules& rules = job.rules;
-  const double timeout = conf.take_number("timeout").value_or(job.backend == Backend::kStatic ? 900 : 600);
-  rules.join_timeout = conf.take_number("join_timeout").value_or(timeout);
+  std::optional<double> timeout = conf.take_number("timeout");
+  if (const auto own = conf.take_number("join_timeout")) timeout = own;
+  rules.join_timeout = timeout.value_or(job.backend == Backend::kStatic ? 900 : 600);
+  // Slurm starts no task in place of a dead one, and only a task of this step would find the job.
+  const bool step_only = line.source("rdzv-id") == "SLURM_JOB_ID";
+  rules.replacement_timeout = timeout.value_or(step_only ? kStepReplacementSeconds : rules.join_timeout);
   rules.last_call = conf.take_number("last_call_timeout").value_or(rules.last_call);
   const auto interval = conf.take_number("keep_alive_interval");
   const auto attempts = conf.take_number("keep_alive_max_attempt");
   if (interval || attempts) rules.silence = interval.value_or(5) * attempts.value_or(3);
   job.is_host = conf.take_boolean("is_host");
+  job.once = conf.take_boolean("once").value_or(false);
+  if (job.once && !line.has("rdzv-id")) throw conf.error("once needs an --rdzv-id that no other launch has");
   if (conf.take("store_type").value_or("tcp") != "tcp") throw conf.error("dtrain has only store_type=tcp");
   if (job.backend == Backend::kEtcd) {
     if (conf.take("protocol").value_or("http") != "http") {
       throw conf.error(
-          "dtrain reaches etcd only by protocol=http. For TLS, point it at a local `etcd grpc-proxy`.");
+          "dtrain reaches etcd only by protocol=http. For TLS, point it at a local tunnel, such as "
+          "`socat TCP-LISTEN:2379,bind=127.0.0.1,fork,reuseaddr OPENSSL:HOST:2379,cafile=CA.pem`.");
     }
     job.etcd_prefix = conf.take("etcd_prefix").value_or("/dtrain");
     job.etcd_lease_seconds = std::max(2.0, conf.take_number("lease_ttl").value_or(job.etcd_lease_seconds));
@@ -138,7 +147,9 @@ void read_conf(const CommandLine& line, job::Settings& job) {
 job::Settings read_job(const CommandLine& line, const os::Environment& environment) {
   job::Settings job{.local_address = line.text("local-addr"),
                     .token = os::lookup(environment, "DTRAIN_TOKEN").value_or(""),
-                    .behind_service = environment.contains("KUBERNETES_SERVICE_HOST")};
+                    .behind_service = environment.contains("KUBERNETES_SERVICE_HOST"),
+ .in_step = environment.contains("SLURM_STEP_NODELIST"),
+ .open_store = line.has("open-store")};
   rendezvous::Rules& rules = job.rules;
   read_node_counts(line, rules);
   rules.max_restarts = line.integer("max-restarts", 0, 0, std::numeric_limits<int>::max());

@@ -8,6 +8,7 @@ namespace dtrain::os {
 namespace {
 
 /// `timeout` and other wrappers deliver one signal twice, which must not count as the second that kills.
+/// The wait also lets a sender that signals every process get to the keeper, which then does not repeat it.
 constexpr double kEchoSeconds = 0.01;
 
 std::set<int> with_passed_signals(std::set<int> signals) {
@@ -18,7 +19,8 @@ std::set<int> with_passed_signals(std::set<int> signals) {
 }  // namespace
 
 JobSignals::JobSignals(boost::asio::io_context& io, std::set<int> stop_signals, Handlers handlers)
-    : stop_signals_(std::move(stop_signals)),
+    : io_(io),
+      stop_signals_(std::move(stop_signals)),
       handlers_(std::move(handlers)),
       terminals_(count_terminals()),
       echo_timer_(io),
@@ -28,7 +30,11 @@ void JobSignals::receive(int signal) {
   if (signal == SIGHUP && count_terminals() < terminals_) return;
   if (!stop_signals_.contains(signal)) {
     if (signal == SIGWINCH) return handlers_.on_resize();
-    if (signal != SIGTSTP) return handlers_.on_pass(signal);
+    if (signal != SIGTSTP) {
+      Timer& timer = pass_timers_.try_emplace(signal, io_).first->second;
+      if (!timer.pending()) timer.set(kEchoSeconds, [this, signal] { handlers_.on_pass(signal); });
+      return;
+    }
     handlers_.on_pass(SIGSTOP);
     suspend_self();
     handlers_.on_pass(SIGCONT);

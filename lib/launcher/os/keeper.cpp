@@ -83,6 +83,10 @@ void Keeper::signal(size_t child, int signal) {
   command(socket_, {.type = KeeperCommand::Type::kSignalGroup, .child = child, .signal = signal});
 }
 
+void Keeper::signal_process(pid_t process, int signal) {
+  command(socket_, {.type = KeeperCommand::Type::kSignalProcess, .signal = signal, .process = process});
+}
+
 void Keeper::signal_strays(int signal) {
   command(socket_, {.type = KeeperCommand::Type::kSignalStrays, .signal = signal});
 }

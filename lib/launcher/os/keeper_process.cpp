@@ -13,6 +13,7 @@
 #include <array>
 #include <csignal>
 #include <deque>
+#include <map>
 #include <set>
 
 #include <fmt/format.h>
@@ -28,6 +29,8 @@ using Type = ChildEvent::Type;
 constexpr double kGiveUpSeconds = 60;
 /// A process may fork between being listed and being killed, so killing is repeated.
 constexpr int kKillIntervalMs = 20;
+/// The launcher passes on a signal well within this time of getting it.
+constexpr double kRepeatSeconds = 2;
 
 /// A copy of one of the launcher's sockets would keep its peer from seeing it close.
 void close_inherited(int socket, std::span<const Launch> launches) {
@@ -94,9 +97,7 @@ class KeeperProcess {
     sigset_t signals;
     sigfillset(&signals);
     ::sigprocmask(SIG_SETMASK, &signals, nullptr);
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGCHLD);
-    exits_ = ::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
+    signals_ = ::signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK);
   }
 
   void start(const Launch& launch) {
@@ -110,7 +111,7 @@ class KeeperProcess {
   void run() {
     while (reap() && monotonic_seconds() < give_up_time_) {
       std::array<pollfd, 2> watched{
-          {{.fd = exits_, .events = POLLIN},
+          {{.fd = signals_, .events = POLLIN},
            {.fd = socket_, .events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT)}}};
       const int ready = ::poll(watched.data(), watched.size(), killing_ ? kKillIntervalMs : -1);
       if (ready == 0) signal_descendants(SIGKILL, /*strays_only=*/false);
@@ -140,10 +141,18 @@ class KeeperProcess {
     }
   }
 
+  /// Nothing has cause to signal the keeper, so a service manager that does is signalling the whole job.
+  void read_signals() {
+    for (signalfd_siginfo info{}; ::read(signals_, &info, sizeof info) == sizeof info;) {
+      if (info.ssi_signo == SIGCHLD || info.ssi_signo == SIGCONT) continue;
+      const std::string sender = find_process(static_cast<pid_t>(info.ssi_pid)).value_or(Process{}).name;
+      if (sender == "slurmstepd" || sender == "systemd") sent_to_all_[info.ssi_signo] = monotonic_seconds();
+    }
+  }
+
   /// Returns whether any descendant is left.
   bool reap() {
-    signalfd_siginfo ignored{};
-    std::ignore = ::read(exits_, &ignored, sizeof ignored);
+    read_signals();
     int status = 0;
     rusage usage{};
     pid_t pid = 0;
@@ -174,7 +183,13 @@ class KeeperProcess {
       socket_ = -1;
       give_up_time_ = monotonic_seconds() + kGiveUpSeconds;
     }
+    read_signals();
+    const auto sent = sent_to_all_.find(command.signal);
+    if (sent != sent_to_all_.end() && monotonic_seconds() - sent->second < kRepeatSeconds) return;
     switch (command.type) {
+      case KeeperCommand::Type::kSignalProcess:
+        ::kill(command.process, command.signal);
+        break;
       case KeeperCommand::Type::kSignalGroup:
         signal_group(children_.at(command.child), command.signal);
         break;
@@ -203,9 +218,10 @@ class KeeperProcess {
   }
 
   int socket_;
-  int exits_ = -1;
+  int signals_ = -1;
   std::vector<Child> children_;
   std::deque<ChildEvent> unsent_;
+  std::map<int, double> sent_to_all_;  ///< When, by signal.
   bool killing_ = false;
   double give_up_time_ = std::numeric_limits<double>::infinity();
 };

@@ -10,10 +10,11 @@ namespace dtrain::os {
 inline constexpr const char* kKeeperName = "job-keeper";
 
 struct KeeperCommand {
-  enum class Type { kSignalGroup, kSignalStrays, kKillAll, kRelease };
+  enum class Type { kSignalGroup, kSignalProcess, kSignalStrays, kKillAll, kRelease };
   Type type = Type::kKillAll;
   size_t child = 0;
   int signal = 0;
+  pid_t process = 0;
 };
 
 /// The keeper's whole life, in a fresh fork. Reads KeeperCommands from `socket` and writes ChildEvents.

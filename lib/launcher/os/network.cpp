@@ -65,6 +65,8 @@ std::vector<Address> resolve(const std::string& host) {
   return addresses;
 }
 
+bool is_numeric(const std::string& host) { return host == "localhost" || parse_address(host); }
+
 bool names_loopback(const std::string& host) {
   const auto address = parse_address(host);
   return host == "localhost" || (address && address->is_loopback());

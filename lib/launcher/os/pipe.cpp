@@ -18,7 +18,7 @@ Pipe open_pipe() {
   return {UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
 
-void copy_in_background(UniqueFd source, const std::filesystem::path& file) {
+void copy_in_background(UniqueFd source, const std::filesystem::path& file, std::optional<uint64_t> limit) {
   const UniqueFd target(::open(file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
   if (::fork() != 0) return;
   ::setsid();
@@ -26,7 +26,10 @@ void copy_in_background(UniqueFd source, const std::filesystem::path& file) {
   close_descriptors_except({source.get(), target.get()});
   std::array<char, 16384> block;
   for (ssize_t count = 0; (count = ::read(source.get(), block.data(), block.size())) > 0;) {
-    write_all(target.get(), {block.data(), static_cast<size_t>(count)});
+    // By the file's size, since other streams add to it too. Reading goes on, or the writer would block.
+    const auto size = static_cast<uint64_t>(::lseek(target.get(), 0, SEEK_END));
+    const uint64_t room = limit ? *limit - std::min(*limit, size) : block.size();
+    write_all(target.get(), {block.data(), std::min<size_t>(count, room)});
   }
   ::_exit(0);
 }

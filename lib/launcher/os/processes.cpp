@@ -25,14 +25,16 @@ std::optional<Process> find_process(pid_t pid) {
   const auto fields = words(std::string_view(stat).substr(close + 1));
   constexpr size_t kStartTime = 19;
   constexpr size_t kIgnoredSignals = 30;
-  if (fields.size() <= kIgnoredSignals) return std::nullopt;
+  constexpr size_t kCaughtSignals = 31;
+  if (fields.size() <= kCaughtSignals) return std::nullopt;
   return Process{.pid = pid,
                  .parent = parse_number<pid_t>(fields[1]).value_or(0),
                  .group = parse_number<pid_t>(fields[2]).value_or(0),
                  .state = fields[0][0],
                  .start_ticks = parse_number<uint64_t>(fields[kStartTime]).value_or(0),
                  .name = stat.substr(open + 1, close - open - 1),
-                 .ignored_signals = parse_number<uint64_t>(fields[kIgnoredSignals]).value_or(0)};
+                 .ignored_signals = parse_number<uint64_t>(fields[kIgnoredSignals]).value_or(0),
+ .caught_signals = parse_number<uint64_t>(fields[kCaughtSignals]).value_or(0)};
 }
 
 std::vector<Process> all_processes() {
@@ -55,6 +57,19 @@ std::vector<Process> descendants(pid_t ancestor) {
     for (Process& child : std::exchange(children[found[next].pid], {})) found.push_back(std::move(child));
   }
   return found;
+}
+
+uint64_t own_memory_bytes(pid_t pid) {
+  const std::string text = read_file(fmt::format("/proc/{}/statm", pid)).value_or("");
+  const auto fields = words(text);
+  const auto pages = [&](size_t field) { return parse_number<uint64_t>(fields[field]).value_or(0); };
+  return fields.size() > 2 ? (pages(1) - std::min(pages(1), pages(2))) * ::getpagesize() : 0;
+}
+
+void set_expendable(pid_t pid, bool expendable) {
+  // Any user may raise the value, and may take it back to where it was.
+  const UniqueFd file(::open(fmt::format("/proc/{}/oom_score_adj", pid).c_str(), O_WRONLY | O_CLOEXEC));
+  write_all(file.get(), expendable ? "1000" : read_file("/proc/self/oom_score_adj").value_or("0"));
 }
 
 std::string describe(const Process& process) {

@@ -1,3 +1,5 @@
 dtrain_module(rendezvous
-  SOURCES coordinator.cpp coordinator_attempts.cpp live_attempt.cpp messages.cpp roster.cpp
+  SOURCES command.cpp coordinator.cpp coordinator_admission.cpp coordinator_attempts.cpp election.cpp host.cpp
+          link.cpp link_search.cpp link_test.cpp live_attempt.cpp messages.cpp node.cpp node_decisions.cpp
+          roster.cpp
   USES report)

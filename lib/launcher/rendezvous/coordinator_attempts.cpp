@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <csignal>
+#include <tuple>
 
 #include <fmt/format.h>
 
@@ -14,10 +15,15 @@ namespace {
 
 using report::Kind;
 using report::Outcome;
+using Activity = NodeRecord::Activity;
 
 constexpr double kNoticeIntervalSeconds = 5;
 /// Lets nodes that arrive together cost one resize.
 constexpr double kNewcomerSeconds = 0.25;
+/// Several times as long as a coordinator takes to announce itself, or a node to look for one again.
+constexpr double kRivalSeconds = 1.5;
+/// How long Slurm's own signal has to reach the other nodes, whose workers would otherwise get two.
+constexpr double kStepSignalSeconds = 0.5;
 constexpr double kFirstBackoffSeconds = 0.25;
 constexpr size_t kHistoryAttempts = 16;
 
@@ -30,19 +36,37 @@ bool came_from_outside(const report::Cause& cause) {
 }  // namespace
 
 void Coordinator::gather() {
-  if (!job_started_ || (empty() && history_.empty())) return;
+  if (!job_started_ || (roster_.size() == 0 && history_.empty())) return;
   for (const auto& [id, node] : roster_) {
-    if (rules_.fixed_ranks && node.ready && !node.unhealthy.empty()) {
-      finish({.reason = fmt::format("the health check on {} {}", node.join.host, node.unhealthy)});
-      return;
+    if (rules_.fixed_ranks && node.ready() && !node.unhealthy.empty()) {
+      return finish({.reason = fmt::format("the health check on {} {}", node.join.host, node.unhealthy)});
     }
   }
-  const std::vector<const Node*> nodes = roster_.choose(rules_);
-  if (may_start(nodes.size())) {
-    start(nodes);
-  } else {
-    wait_for_nodes();
+  // An earlier coordinator left the last attempt unfinished. Once all have come, none knows more of it.
+  if (!job_.can_go_on(rules_)) {
+    // If none of its members has come, it may well be running still, under a coordinator that has lost etcd.
+    const bool is_over = setup_.predecessor_gone || roster_.count(&NodeRecord::was_member) > 0;
+    if (!regrouped() || (!is_over && !turn_.reached(gathering_.since + rules_.join_timeout))) return;
+    return finish(job_.sequel == Sequel::kEnd
+                      ? job_.verdict
+                      : Verdict{Outcome::kFailed, kNodeLostExitCode, "the job lost its coordinator"});
   }
+  const std::vector<const NodeRecord*> nodes = roster_.choose(rules_);
+  if (!may_start(nodes.size())) return wait_for_nodes();
+  if (job_.attempts == 0 && job_.command.words.empty()) fix_command(nodes);
+  JobState next = next_state(nodes);
+  // A node may have brought a launch, or later news of it, while etcd was being asked.
+  const auto count_of = [](const JobState& state) { return std::tie(state.launch, state.attempts, state.restarts); };
+  if (setup_.address.empty() || (permit_ && count_of(*permit_) == count_of(next))) return start(nodes);
+  proposal_ = std::move(next);
+}
+
+/// Whether each member of an earlier coordinator's last attempt has joined, or has outlived its lease.
+bool Coordinator::regrouped() {
+  if (has_started_ || job_.attempts == 0) return true;
+  const int expected = job_.nodes - (job_.host_trains && setup_.predecessor_gone ? 1 : 0);
+  return roster_.count(&NodeRecord::was_member) >= expected ||
+         turn_.reached(gathering_.since + rules_.silence);
 }
 
 bool Coordinator::may_start(size_t ready) {
@@ -53,102 +77,139 @@ bool Coordinator::may_start(size_t ready) {
   if (!gathering_.enough_since) gathering_.enough_since = turn_.now;
   // A node that is still clearing up or checking its health is worth the wait, up to a point.
   const bool full = std::cmp_equal(ready, rules_.max_nodes);
-  const auto awaited = [&](const Node& node) {
-    return node.reachable() && !node.leave && !node.ready && (!full || node.last_rank);
+  const auto awaited = [&](const NodeRecord& node) {
+    if (!node.reachable() || node.ready()) return false;
+    return node.activity == Activity::kBusy || (!node.dismissal && (!full || node.last_rank));
   };
   if (roster_.count(awaited) > 0 && !turn_.reached(*gathering_.enough_since + rules_.join_timeout)) {
     return false;
   }
-  const bool all_here = roster_.count([](const Node& node) { return node.ready; }) >= gathering_.expected;
-  return (all_here || turn_.reached(*gathering_.enough_since + gathering_.last_call)) &&
-         turn_.reached(gathering_.not_before);
+  if (has_started_) return turn_.reached(gathering_.not_before);
+
+  // All the nodes that the job can take, none of which has run it, are a new launch wherever an old one is.
+  const bool new_launch = job_.attempts == 0 && roster_.count(&NodeRecord::ready) >= rules_.max_nodes;
+  if (setup_.may_be_redundant && !new_launch && !turn_.reached(born_ + kRivalSeconds)) return false;
+  if (job_.attempts > 0) return regrouped();
+  // The nodes of the launch that etcd holds may all be dead. If one lives, it notices its loss and comes.
+  if (setup_.recorded.attempts > 0 && !turn_.reached(born_ + kRivalSeconds)) return false;
+  return new_launch || turn_.reached(*gathering_.enough_since + rules_.last_call);
 }
 
 void Coordinator::wait_for_nodes() {
-  if (!gathering_.enough_since && turn_.reached(gathering_.since + rules_.join_timeout)) {
+  const double patience = job_.attempts > 0 ? rules_.replacement_timeout : rules_.join_timeout;
+  if (!gathering_.enough_since && turn_.reached(gathering_.since + patience)) {
     const auto& cause = history_.empty() ? std::nullopt : history_.back().diagnosis.root_cause;
-    finish({.exit_code = cause ? cause->exit_code : 1,
-            .reason = fmt::format("gave up after {}: {}", duration_text(rules_.join_timeout),
-                                  roster_.attendance(rules_))});
-    return;
+    return finish(
+        {.exit_code = cause ? cause->exit_code : 1,
+         .reason = fmt::format("gave up after {}: {}", duration_text(patience), roster_.attendance(rules_))});
   }
-  const bool short_of_nodes = !enough_nodes() || std::cmp_less(roster_.size(), gathering_.expected);
-  if (!short_of_nodes || !turn_.reached(gathering_.next_notice)) return;
+  const bool in_last_call = job_.attempts == 0 && std::cmp_less(roster_.size(), rules_.max_nodes);
+  if ((enough_nodes() && !in_last_call) || !turn_.reached(gathering_.next_notice)) return;
   if (std::string attendance = roster_.attendance(rules_); attendance != gathering_.attendance) {
     gathering_.attendance = std::move(attendance);
     gathering_.next_notice = turn_.now + kNoticeIntervalSeconds;
-    const double left = gathering_.enough_since ? *gathering_.enough_since + gathering_.last_call - turn_.now
-                                                : gathering_.since + rules_.join_timeout - turn_.now;
-    notify(fmt::format("waiting up to {} for nodes: {}", duration_text(left), gathering_.attendance));
+    const double until =
+        gathering_.enough_since ? *gathering_.enough_since + rules_.last_call : gathering_.since + patience;
+    notify(fmt::format("waiting up to {} for nodes: {}", duration_text(std::max(until - turn_.now, 0.0)),
+                       gathering_.attendance));
   }
 }
 
-void Coordinator::start(const std::vector<const Node*>& nodes) {
-  ++job_.attempts;
-  job_.nodes = static_cast<int>(nodes.size());
-  job_.seconds = turn_.now - *job_started_;
-  attempt_.emplace(turn_, rules_, job_, nodes, host_node_);
+JobState Coordinator::next_state(const std::vector<const NodeRecord*>& nodes) const {
+  JobState next = job_;
+  next.attempts = std::max(job_.attempts, attempts_elsewhere_) + 1;
+  if (std::exchange(next.sequel, Sequel::kRestart) == Sequel::kRestart) ++next.restarts;
+  next.nodes = static_cast<int>(nodes.size());
+  next.host_trains = std::ranges::count(nodes, setup_.host_node, &NodeRecord::id) > 0;
+  next.seconds = job_seconds();
+  return next;
+}
+
+void Coordinator::start(const std::vector<const NodeRecord*>& nodes) {
+  const JobState next = next_state(nodes);
+  job_ = next;
+  job_.seconds = 0;  // It is filled in on sending, so that time alone is no change to publish.
+  has_started_ = true;
+  last_loss_ = -kNever;
+  publish();
+  attempt_.emplace(turn_, rules_, next, nodes, setup_.host_node);
 
   std::vector<NodeId> spares;
   for (auto& [id, node] : roster_) {
     if (attempt_->has(id)) continue;
     if (node.suspect() && node.last_rank) {
-      notify(fmt::format("{} is set aside: it caused {} failures", node.join.host, node.failures_caused));
+      notify(fmt::format("{} is set aside: {}", node.join.host, node.suspicion));
     } else if (node.usable() && !node.suspect()) {
       spares.push_back(id);
     }
     node.last_rank.reset();
   }
   if (!spares.empty()) turn_.send(std::move(spares), Notice{kSpareNotice});
-  for (int rank = 0; const Node* node : nodes) roster_.find(node->join.node)->last_rank = rank++;
+  for (int rank = 0; const NodeRecord* node : nodes) {
+    if (rules_.fixed_ranks) commands_by_rank_[rank] = node->join.command;
+    roster_.find(node->id())->last_rank = rank++;
+  }
 }
 
 void Coordinator::supervise() {
   const std::optional<report::Diagnosis> diagnosis = attempt_->examine();
-  if (attempt_->stopping() || attempt_->all_succeeded()) return;
-
-  if (const Node* leaving = leaver(); leaving != nullptr || stop_request_) {
-    attempt_->stop({.may_go_on = !stop_request_ && (enough_nodes() || restarts_left()),
-                    .reason = stop_request_ ? "the job was told to stop"
-                                            : fmt::format("{} was told to stop", leaving->join.host)});
+  if (attempt_->stopping() || attempt_->all_succeeded()) {
+    if (stop_request_) judge(std::nullopt);
+    return;
+  }
+  if (departure_ || stop_request_) {
+    const auto stays = [this](const NodeRecord& node) { return attempt_->needs(node.id()) && !node.leave; };
+    const bool others_follow = departure_ && departure_->leave.in_step && roster_.count(stays) > 0;
+    stop_reason_ = StopReason::kLeave;
+    if (others_follow && !turn_.reached(departure_->time + kStepSignalSeconds)) return judge(std::nullopt);
+    const std::string note = departure_ ? fmt::format("{} was told to stop", departure_->host) : "";
+    stop({.reason = stop_request_ ? "the job was told to stop" : note,
+          .cause = report::diagnose(attempt_->evidence()).root_cause,
+          .note = rules_.max_nodes > 1 ? note : ""});
   } else if (diagnosis) {
     const report::Cause cause = diagnosis->root_cause.value_or(report::Cause{});
-    Stop stop{.may_go_on = restarts_left() && !cause.permanent,
-              .reason = report::headline(cause, attempt_->evidence().nodes),
-              .culprits = cause.ranks};
+    Stop order{.reason = report::headline(cause, attempt_->evidence().nodes),
+               .culprits = cause.ranks,
+               .cause = diagnosis->root_cause};
     for (const report::Cause& other : diagnosis->other_causes) {
-      stop.culprits.insert(stop.culprits.end(), other.ranks.begin(), other.ranks.end());
+      order.culprits.insert(order.culprits.end(), other.ranks.begin(), other.ranks.end());
     }
-    attempt_->stop(std::move(stop));
-  } else if (const Node* joined = newcomer()) {
-    resize_note_ = fmt::format("{} joined", joined->join.host);
-    attempt_->stop({.may_go_on = true, .reason = resize_note_});
+    stop_reason_ = StopReason::kFailure;
+    stop(std::move(order));
+  } else if (const NodeRecord* joined = newcomer()) {
+    const std::string note = fmt::format("{} joined", joined->join.host);
+    stop_reason_ = StopReason::kNewcomer;
+    stop({.reason = note, .note = note});
   }
-  if (attempt_->stopping()) drop_absent_nodes();
+}
+
+void Coordinator::stop(Stop stop) {
+  stop_note_ = stop.note;
+  judge(stop.cause);
+  if (in_doubt_ && job_.sequel != Sequel::kEnd) return step_down("", turn_.now);
+  // The nodes learn what is to follow before they stop, since this launcher may not live until they have.
+  publish();
+  stop.may_go_on = job_.sequel != Sequel::kEnd;
+  attempt_->stop(std::move(stop));
+  drop_absent_nodes();
 }
 
 bool Coordinator::holds_up(const NodeId& node) const {
   // The store goes with the coordinator's own node, whether or not that runs workers.
-  return attempt_ &&
-         (node == host_node_ || attempt_->needs(node) || (attempt_->has(node) && attempt_->stopping()));
+  return attempt_ && (node == setup_.host_node || attempt_->needs(node) ||
+                      (attempt_->has(node) && attempt_->stopping()));
 }
 
-const Node* Coordinator::leaver() {
-  for (const auto& [id, node] : roster_) {
-    if (node.leave && holds_up(id)) {
-      return &node;
-    }
-  }
-  return nullptr;
-}
-
-const Node* Coordinator::newcomer() {
+const NodeRecord* Coordinator::newcomer() {
   const auto waiting = std::ranges::find_if(roster_, [this](const auto& entry) {
-    const Node& node = entry.second;
-    return node.ready && node.usable() && !node.suspect() && !attempt_->has(entry.first);
+    const NodeRecord& node = entry.second;
+    return node.ready() && node.usable() && !node.suspect() && !attempt_->has(entry.first);
   });
-  // A job that is finishing gains nothing from growing, and one that is failing will regroup anyway.
-  if (waiting == roster_.end() || attempt_->full() || attempt_->any_succeeded() || attempt_->failing()) {
+  // A job that is finishing gains nothing from growing, and one that is failing will regroup anyway. So will
+  // one that waits for a member, and stopping it now would charge the newcomer's arrival with that loss.
+  const auto absent = [this](const NodeRecord& node) { return !node.reachable() && attempt_->has(node.id()); };
+  if (waiting == roster_.end() || attempt_->full() || attempt_->any_succeeded() || attempt_->failing() ||
+      roster_.count(absent) > 0) {
     newcomer_since_.reset();
     return nullptr;
   }
@@ -158,29 +219,39 @@ const Node* Coordinator::newcomer() {
 
 void Coordinator::conclude() {
   const bool succeeded = attempt_->ended_well();
-  const bool progressed = attempt_->progressed();
-  const Node* leaving = succeeded ? nullptr : leaver();
   report::Attempt record = attempt_->conclude();
   auto& cause = record.diagnosis.root_cause;
-  record.note = std::exchange(resize_note_, {});
-  if (!record.note.empty() && (!cause || cause->kind != Kind::kNodeLost)) {
+  record.note = std::exchange(stop_note_, {});
+  if (!succeeded && stop_reason_ == StopReason::kNewcomer && (!cause || cause->kind != Kind::kNodeLost)) {
     // Whatever ranks did as their peers were stopped, the resize is the reason.
     record.diagnosis = {.stopped = record.diagnosis.stopped};
   }
-  if (leaving != nullptr && rules_.max_nodes > 1) {
-    record.note = fmt::format("{} was told to stop", leaving->join.host);
+  if (departure_ && !succeeded && rules_.max_nodes > 1 &&
+                                            (!cause || cause->kind == Kind::kPreempted)) {
+    record.note = fmt::format("{} was told to stop", departure_->host);
   }
 
-  const auto verdict = succeeded ? Verdict{Outcome::kSucceeded, 0} : judge(record, leaving);
+  if (succeeded) {
+    job_.sequel = Sequel::kEnd;
+    job_.verdict = {Outcome::kSucceeded, 0};
+  } else {
+    judge(cause);
+  }
   if (cause) hold_against(*cause);
-  fruitless_attempts_ = cause && !progressed && !came_from_outside(*cause) ? fruitless_attempts_ + 1 : 0;
+  fruitless_attempts_ = cause && !attempt_->progressed() && !came_from_outside(*cause) ? fruitless_attempts_ + 1 : 0;
   attempt_.reset();
+  departure_.reset();
   newcomer_since_.reset();
-  for (auto& [id, node] : roster_) node.ready = false;
-  turn_.send(roster_.ids(), Ended{record, job_.restarts, /*say_ready=*/!verdict});
+  for (auto& [id, node] : roster_) node.activity = std::min(node.activity, Activity::kPreparing);
+  const bool goes_on = job_.sequel != Sequel::kEnd;
+  if (goes_on) {
+    if (std::exchange(job_.sequel, Sequel::kPaid) == Sequel::kRestart) ++job_.restarts;
+    publish();
+  }
+  turn_.send(roster_.ids(), Ended{record, /*say_ready=*/goes_on});
   history_.push_back(std::move(record));
   if (history_.size() > kHistoryAttempts) history_.pop_front();
-  if (verdict) return finish(*verdict);
+  if (!goes_on) return finish(job_.verdict);
 
   const double backoff =
       fruitless_attempts_ < 2
@@ -193,32 +264,63 @@ void Coordinator::conclude() {
   }
 }
 
-std::optional<Verdict> Coordinator::judge(const report::Attempt& attempt, const Node* leaving) {
-  if (stop_request_) return Verdict{Outcome::kStopped, 128 + stop_request_->signal};
-  const auto& cause = attempt.diagnosis.root_cause;
-  if (leaving != nullptr) {
-    if (enough_nodes()) return std::nullopt;
-    const bool replaceable = leaving->leave->preempted || rules_.min_nodes < rules_.max_nodes;
-    if (!replaceable || !restarts_left() ||
-        roster_.count([](const Node& node) { return node.usable(); }) == 0) {
-      return Verdict{Outcome::kStopped, 128 + leaving->leave->signal};
-    }
-  } else if (!cause && !attempt.note.empty()) {
-    return std::nullopt;
-  } else if (cause && cause->kind == Kind::kPreempted) {
-    return Verdict{Outcome::kStopped, cause->exit_code};
-  } else if (!restarts_left() || (cause && cause->permanent)) {
-    return Verdict{Outcome::kFailed, cause ? cause->exit_code : 1};
+/// Decides the sequel of the live attempt: once as it is stopped, and again with all its evidence. It spends
+/// nothing. An end, once the nodes have been told of it, stays an end, since some may already have exited.
+void Coordinator::judge(const std::optional<report::Cause>& cause) {
+  const bool told_end = job_.sequel == Sequel::kEnd;
+  const auto end = [this](Outcome outcome, int exit_code) {
+    job_.sequel = Sequel::kEnd;
+    job_.verdict = {outcome, exit_code};
+  };
+  if (stop_request_) return end(Outcome::kStopped, 128 + stop_request_->signal);
+
+  // A failure is paid for even if a node is told to stop while it is being dealt with.
+  const bool failed = stop_reason_ == StopReason::kFailure
+                          ? !departure_ || (cause && cause->kind != Kind::kPreempted)
+                          : stop_reason_ == StopReason::kNewcomer && cause && !departure_;
+  bool costs = failed;
+  if (failed && cause && cause->kind == Kind::kPreempted) return end(Outcome::kStopped, cause->exit_code);
+  if (failed && cause && !told_end && !broken_newcomers(*cause).empty()) {
+    costs = false;
+  } else if (failed && (told_end || !restarts_left() || (cause && cause->permanent))) {
+    return end(Outcome::kFailed, cause ? cause->exit_code : 1);
   }
-  ++job_.restarts;
-  return std::nullopt;
+  if (departure_ && (told_end || !enough_nodes())) {
+    const bool replaceable = departure_->leave.preempted || rules_.min_nodes < rules_.max_nodes;
+    if (told_end || !replaceable || !restarts_left() || usable_nodes() == 0) {
+      return end(Outcome::kStopped, 128 + departure_->leave.signal);
+    }
+    costs = true;
+  }
+  if (!told_end) job_.sequel = costs ? Sequel::kRestart : Sequel::kFreeRestart;
+}
+
+/// The nodes that joined a running job and would now end it, by a fault that is theirs alone.
+std::set<NodeId> Coordinator::broken_newcomers(const report::Cause& cause) const {
+  const bool at_once = !attempt_->progressed() && !came_from_outside(cause);
+  if (job_.attempts == 1 || !at_once || (!cause.permanent && restarts_left())) return {};
+  std::set<NodeId> culprits = attempt_->nodes_holding(cause.ranks);
+  const auto is_new = [this](const NodeId& node) { return attempt_->is_newcomer(node); };
+  if (culprits.size() == attempt_->size() || !std::ranges::all_of(culprits, is_new)) culprits.clear();
+  return culprits;
 }
 
 void Coordinator::hold_against(const report::Cause& cause) {
-  if (attempt_->size() == 1 || cause.kind == Kind::kPreempted) return;
-  if (const auto id = attempt_->node_holding(cause.ranks)) {
-    if (Node* node = roster_.find(*id)) ++node->failures_caused;
+  const auto strike = [this](const NodeId& id, Strike::Kind kind) {
+    if (NodeRecord* node = roster_.find(id)) add_strike(job_, *node, kind, job_seconds());
+  };
+  for (const auto& [id, how] : attempt_->cut_off()) strike(id, Strike::Kind::kBrokenLinks);
+  // A node that was lost has its strike from its eviction.
+  if (attempt_->size() == 1 || cause.kind == Kind::kPreempted || cause.kind == Kind::kNodeLost) return;
+  const std::set<NodeId> broken = stop_reason_ == StopReason::kFailure ? broken_newcomers(cause) : std::set<NodeId>();
+  for (const NodeId& id : broken) {
+    NodeRecord& node = *roster_.find(id);
+    notify(fmt::format("{} is turned away: its workers failed as soon as it had joined", node.join.host));
+    node.dismissal = {Outcome::kFailed, cause.exit_code, "this node failed on joining; the job goes on without it"};
   }
+  const std::set<NodeId> culprits = attempt_->nodes_holding(cause.ranks);
+  if (culprits.size() > 1 && broken.empty()) return;
+  for (const NodeId& id : culprits) strike(id, Strike::Kind::kFailure);
 }
 
 }  // namespace dtrain::rendezvous

@@ -12,6 +12,10 @@ constexpr double kSettleSeconds = 0.4;
 /// The most time from the first failure to stopping the survivors.
 constexpr double kInquestSeconds = 2;
 constexpr double kSurveySeconds = 1.5;
+/// A launcher that dies takes its workers along, and word of what that did to others may come first.
+constexpr double kSameMomentSeconds = 0.1;
+/// A scheduler may signal the workers, which then exit as they like, this long before their launcher.
+constexpr double kSignalLagSeconds = 0.5;
 /// An attempt that lasts this long, or gets this far into its collectives, has got past its start-up.
 constexpr double kProgressSeconds = 60;
 constexpr int64_t kProgressCollectives = 10;
@@ -19,6 +23,11 @@ constexpr int64_t kProgressCollectives = 10;
 bool has_progressed(const report::RankEvidence& rank) {
   const auto far = [](const channel::Collective& last) { return last.sequence >= kProgressCollectives; };
   return rank.progress || (rank.sample && std::ranges::any_of(rank.sample->collectives, far));
+}
+
+/// Whether the cause says that ranks waited or lost each other, and not why.
+bool is_unexplained(const std::optional<report::Cause>& cause) {
+  return cause && (cause->kind == report::Kind::kHang || cause->kind == report::Kind::kUnknown);
 }
 
 template <typename Predicate>
@@ -30,21 +39,28 @@ size_t count_ranks(const report::Evidence& evidence, Predicate predicate) {
 
 }  // namespace
 
-LiveAttempt::LiveAttempt(Turn& turn, Rules rules, const Past& job, const std::vector<const Node*>& nodes,
-                         const NodeId& host_node)
+LiveAttempt::LiveAttempt(Turn& turn, Rules rules, const JobState& job,
+                         const std::vector<const NodeRecord*>& nodes, NodeId host_node)
     : turn_(turn),
       rules_(std::move(rules)),
+      host_node_(std::move(host_node)),
       record_{.attempt = job.attempts - 1, .start_seconds = job.seconds},
       started_(turn.now) {
   std::map<std::string, int> role_sizes;
   Seat coordinator_seat;
-  for (const Node* node : nodes) {
+  for (const NodeRecord* node : nodes) {
     const Seat seat{node->join.host, static_cast<int>(members_.size()), record_.world_size,
                     node->join.workers};
-    if (node->join.node == host_node) coordinator_seat = seat;
+    if (node->join.node == host_node_) coordinator_seat = seat;
     index_[node->join.node] = members_.size();
-    members_.push_back(
-        {node->join.node, {.job = job, .seat = seat, .first_role_rank = role_sizes[node->join.role]}});
+    const Start start{.launch = job.launch,
+                      .attempt = record_.attempt,
+                      .restarts = job.restarts,
+                      .nodes = job.nodes,
+                      .seconds = job.seconds,
+                      .seat = seat,
+                      .first_role_rank = role_sizes[node->join.role]};
+    members_.push_back({.node = node->id(), .start = start, .newcomer = !node->last_rank});
     evidence_.nodes.push_back(seat.blank_evidence());
     record_.world_size += node->join.workers;
     role_sizes[node->join.role] += node->join.workers;
@@ -66,8 +82,33 @@ bool LiveAttempt::ended_well() const {
          std::cmp_equal(count_ranks(evidence_, &report::RankEvidence::succeeded), record_.world_size);
 }
 
-bool LiveAttempt::all_stopped() const {
-  return std::ranges::all_of(index_, [&](const auto& entry) { return members_[entry.second].stopped; });
+bool LiveAttempt::over() {
+  if (!stopping()) return all_succeeded();
+  if (!std::ranges::all_of(index_, [&](const auto& entry) { return members_[entry.second].stopped; })) {
+    return false;
+  }
+  if (!link_test_) {
+    const bool worth_testing = stopped_at_ != kNever && index_.size() > 1 && is_unexplained(stop_->cause) &&
+                               is_unexplained(report::diagnose(evidence_).root_cause);
+    if (!worth_testing) return true;
+    begin_link_test();
+  }
+  if (!link_test_->advance()) return false;
+  links_ = link_test_->findings();
+  for (const auto& [node, how] : links_.cut_off) {
+    if (has(node)) evidence_.nodes[index_.at(node)].lost = how;
+  }
+  return true;
+}
+
+void LiveAttempt::begin_link_test() {
+  std::vector<LinkTest::Subject> subjects;
+  for (const Member& member : members_) {
+    if (has(member.node)) subjects.push_back({member.node, member.start.seat.host});
+  }
+  // The job is less disturbed by doing without another node than the coordinator's.
+  std::ranges::stable_partition(subjects, [this](const auto& each) { return each.node == host_node_; });
+  link_test_.emplace(turn_, subjects);
 }
 
 std::vector<NodeId> LiveAttempt::present() const {
@@ -87,6 +128,7 @@ void LiveAttempt::observe(const NodeId& node, Observed observed) {
   }
   if (observed.stage == Stage::kSucceeded && !std::exchange(members_[at].succeeded, true)) ++succeeded_;
   if (observed.stage == Stage::kStopped) members_[at].stopped = true;
+  observed.evidence.after_failure = evidence_.nodes[at].after_failure;
 
   const auto open = std::ranges::find(surveys_, observed.survey, [](auto& each) { return each.survey.id; });
   if (open != surveys_.end()) {
@@ -119,12 +161,28 @@ void LiveAttempt::remind(const NodeId& node) {
   if (stop_) turn_.send({node}, *stop_);
 }
 
-void LiveAttempt::lose(const NodeId& node, const std::string& how) {
+void LiveAttempt::note_leave(const NodeId& node, const Leave& leave) {
   if (!has(node)) return;
-  const size_t at = index_.at(node);
-  if (needs(node) && !(stopping() && members_[at].stopped)) evidence_.nodes[at].lost = how;
+  report::NodeEvidence& seen = evidence_.nodes[index_.at(node)];
+  seen.stop_signal = leave.signal_for_report();
+  // What a person does after the Stop cannot have caused it.
+  seen.after_failure = turn_.now >= stopped_at_ + (leave.preempted ? kSignalLagSeconds : 0);
+}
+
+void LiveAttempt::lose(const NodeRecord& node, const std::string& how) {
+  if (!has(node.id())) return;
+  const size_t at = index_.at(node.id());
+  if (needs(node.id()) && !(stopping() && members_[at].stopped)) {
+    // The first cause stands. Silence is noticed late, so it may yet explain a wait, but no rank's own fault.
+    const double noticed = node.closed_since.value_or(node.silent_since.value_or(turn_.now));
+    const bool after_stop = noticed > stopped_at_ && (node.closed_since || !is_unexplained(stop_->cause));
+    evidence_.nodes[at].lost = how;
+    if (evidence_.nodes[at].stop_signal == 0) {
+      evidence_.nodes[at].after_failure = after_stop || noticed > explained_at_ + kSameMomentSeconds;
+    }
+  }
   for (OpenSurvey& open : surveys_) open.awaited.erase(at);
-  index_.erase(node);
+  index_.erase(node.id());
 }
 
 LiveAttempt::OpenSurvey& LiveAttempt::open_survey(Purpose purpose, bool sample) {
@@ -171,7 +229,10 @@ std::optional<report::Diagnosis> LiveAttempt::examine() {
   const bool certain = evidence_.waited_seconds > 0 || std::ranges::any_of(evidence_.nodes, is_lost) ||
                        std::ranges::any_of(members_, &Member::stopped);
   const size_t failures = count_ranks(evidence_, &report::RankEvidence::failed);
-  if (failures == 0) failures_ = 0;  // A rank that raised has gone on to exit with 0.
+  if (failures == 0) {  // A rank that raised may have gone on to exit with 0.
+    failures_ = 0;
+    explained_at_ = kNever;
+  }
   if (!certain && failures == 0) return std::nullopt;
   report::Diagnosis diagnosis = report::diagnose(evidence_);
   if (!certain && !heard_enough(diagnosis.confidence, failures)) return std::nullopt;
@@ -181,6 +242,7 @@ std::optional<report::Diagnosis> LiveAttempt::examine() {
 bool LiveAttempt::heard_enough(report::Confidence confidence, size_t failures) {
   if (failures_ == 0) first_failure_ = turn_.now;
   if (std::exchange(failures_, failures) != failures) last_failure_ = turn_.now;
+  if (confidence != report::Confidence::kOpen) explained_at_ = std::min(explained_at_, turn_.now);
   if (turn_.reached(first_failure_ + kInquestSeconds)) return true;
   switch (confidence) {
     case report::Confidence::kCertain:
@@ -200,31 +262,35 @@ void LiveAttempt::stop(Stop stop) {
   const bool still_waiting =
       turn_.now - warning_.confirmed <= std::max(rules_.hang_warning / 4, kSurveySeconds);
   if (still_waiting && !failing() && evidence_.waited_seconds == 0) record_.waiting = warning_.cause;
+  if (stop.cause && stop.note.empty() && stop.cause->kind != report::Kind::kPreempted) stopped_at_ = turn_.now;
   stop_ = std::move(stop);
   turn_.send(present(), *stop_);
 }
 
 bool LiveAttempt::progressed() const {
-  return turn_.now - started_ >= kProgressSeconds || count_ranks(evidence_, has_progressed) > 0;
+  return progressed_ || turn_.now - started_ >= kProgressSeconds || count_ranks(evidence_, has_progressed) > 0;
 }
 
-std::optional<NodeId> LiveAttempt::node_holding(const std::vector<int>& ranks) const {
-  if (ranks.empty()) return std::nullopt;
-  const auto after = [&](int rank) {
-    return std::ranges::upper_bound(members_, rank, {},
-                                    [](const Member& each) { return each.start.seat.first_rank; });
-  };
-  const auto [lowest, highest] = std::ranges::minmax(ranks);
-  if (after(lowest) != after(highest) || after(lowest) == members_.begin()) return std::nullopt;
-  return std::prev(after(lowest))->node;
+std::set<NodeId> LiveAttempt::nodes_holding(const std::vector<int>& ranks) const {
+  std::set<NodeId> nodes;
+  for (const int rank : ranks) {
+    const auto after = std::ranges::upper_bound(members_, rank, {},
+                                                [](const Member& each) { return each.start.seat.first_rank; });
+    if (after != members_.begin()) nodes.insert(std::prev(after)->node);
+  }
+  return nodes;
 }
 
 report::Attempt LiveAttempt::conclude() {
   for (OpenSurvey& open : surveys_) {
     if (open.purpose == Purpose::kQuery) close_survey(open);
   }
+  progressed_ = progressed();
   record_.end_seconds = record_.start_seconds + (turn_.now - started_);
   report::conclude(record_, std::move(evidence_));
+  if (auto& cause = record_.diagnosis.root_cause; cause && !links_.remark.empty()) {
+    cause->evidence.insert(cause->evidence.begin(), links_.remark);
+  }
   return std::move(record_);
 }
 

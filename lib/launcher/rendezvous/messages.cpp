@@ -3,27 +3,64 @@
 #include "dtrain/common/json.hpp"
 
 namespace dtrain::rendezvous {
+namespace {
 
-DTRAIN_JSON_DECLARED(Past, launch, attempts, restarts, nodes, seconds)
-DTRAIN_JSON(Rules, job_id, min_nodes, max_nodes, fixed_ranks, max_restarts, join_timeout, last_call, silence,
-            hang_warning, hang_timeout, max_backoff)
-DTRAIN_JSON(Join, node, rules, host, node_rank, workers, role)
-DTRAIN_JSON(Ready, unhealthy, past, last_node_rank, last_attempt)
+/// A node looks for its launch's end only until its join timeout, so the latest few are enough.
+constexpr size_t kMostEndings = 256;
+
+template <typename T>
+T parsed_or_empty(std::string_view text) try {
+  return text.empty() ? T() : nlohmann::json::parse(text).get<T>();
+} catch (const nlohmann::json::exception&) {
+  return {};
+}
+
+}  // namespace
+
+DTRAIN_JSON(Rules, job_id, min_nodes, max_nodes, fixed_ranks, max_restarts, join_timeout, replacement_timeout,
+            last_call, silence, hang_warning, hang_timeout, max_backoff)
+DTRAIN_JSON(Command::Word, label, digest)
+DTRAIN_JSON(Command, words)
+DTRAIN_JSON(Verdict, outcome, exit_code, reason)
+DTRAIN_JSON(Strike, kind, host, node, seconds)
+DTRAIN_JSON(JobState, launch, command, host_command, term, address, attempts, restarts, nodes, host_trains,
+            sequel, verdict, strikes, seconds)
+DTRAIN_JSON(Ending, launch, job_id, term, attempts, verdict, recorded)
+DTRAIN_JSON(Join, node, rules, host, node_rank, workers, role, command, obstacle, job, last_attempt,
+            last_node_rank, busy)
+DTRAIN_JSON(Ready, unhealthy, last_attempt)
 DTRAIN_JSON(Observed, attempt, stage, survey, evidence)
 DTRAIN_JSON(Stalled, attempt, seconds)
-DTRAIN_JSON(Leave, signal, preempted, whole_job)
+DTRAIN_JSON(Leave, signal, preempted, whole_job, in_step)
 DTRAIN_JSON(Query, id, stacks)
+DTRAIN_JSON(PortOpen, address)
+DTRAIN_JSON(LinksTested, reached)
+DTRAIN_JSON(Announce, job_id, term, address)
 DTRAIN_JSON(Refused, reason)
-DTRAIN_JSON(Welcome, member, rules, concluded, coordinator, own_process)
+DTRAIN_JSON(Update, job, successor, can_shrink, leaving)
+DTRAIN_JSON(Welcome, standing, rules, update, concluded, coordinator, own_process, address)
 DTRAIN_JSON(Notice, text)
 DTRAIN_JSON(Seat, host, node_rank, first_rank, workers)
-DTRAIN_JSON(Start, job, seat, world_size, first_role_rank, role_size, coordinator_seat, coordinator_address)
+DTRAIN_JSON(Start, launch, attempt, restarts, nodes, seconds, seat, world_size, first_role_rank, role_size,
+            coordinator_seat, coordinator_address)
 DTRAIN_JSON(Survey, id, sample, keep)
-DTRAIN_JSON(Stop, may_go_on, reason, culprits)
-DTRAIN_JSON(Ended, attempt, restarts, say_ready)
-DTRAIN_JSON(Verdict, outcome, exit_code, reason)
+DTRAIN_JSON(Stop, may_go_on, reason, culprits, cause, note)
+DTRAIN_JSON(TestLinks, addresses)
+DTRAIN_JSON(Ended, attempt, say_ready)
 DTRAIN_JSON(Answer, id, nodes)
-DTRAIN_JSON(Handover, successor, address)
+DTRAIN_JSON(Handover, address, in_order, cause)
+
+std::string write_state(const JobState& state) { return dump_json(nlohmann::json(state)); }
+JobState read_state(std::string_view text) { return parsed_or_empty<JobState>(text); }
+std::vector<Ending> read_endings(std::string_view text) { return parsed_or_empty<std::vector<Ending>>(text); }
+
+std::string add_ending(std::string_view text, const Ending& ending) {
+  std::vector<Ending> endings = read_endings(text);
+  if (std::ranges::count(endings, ending.launch, &Ending::launch) > 0) return std::string(text);
+  endings.emplace_back(ending).recorded = true;
+  if (endings.size() > kMostEndings) endings.erase(endings.begin());
+  return dump_json(nlohmann::json(endings));
+}
 
 report::NodeEvidence Seat::blank_evidence() const {
   report::NodeEvidence node{.host = host, .node_rank = node_rank};

@@ -12,18 +12,37 @@
 namespace dtrain::rendezvous {
 namespace {
 
+/// A launcher answers for those before it on its host for this long.
+constexpr double kStrikeSeconds = 3600;
+constexpr size_t kMostStrikes = 64;
+
+/// With the node rank, since several launchers may share a host.
+std::string host_key(const Join& join) { return fmt::format("{} {}", join.host, join.node_rank.value_or(-1)); }
+
+/// One fault of each kind is allowed, so that a node which was killed may also sit out a partition.
+std::string suspicion_of(const JobState& job, const NodeRecord& node) {
+  const auto count = [&](Strike::Kind kind) {
+    return std::ranges::count_if(
+        job.strikes, [&](const Strike& strike) { return strike.node == node.id() && strike.kind == kind; });
+  };
+  if (count(Strike::Kind::kBrokenLinks) > 0) return "it cannot reach the other nodes";
+  const auto failures = count(Strike::Kind::kFailure);
+  const auto silences = count(Strike::Kind::kSilence);
+  return std::max(failures, silences) < 2 ? "" : fmt::format("it caused {} failures", failures + silences);
+}
+
 std::string nodes_flag(const Rules& rules) {
   return rules.min_nodes == rules.max_nodes ? std::to_string(rules.max_nodes)
                                             : fmt::format("{}:{}", rules.min_nodes, rules.max_nodes);
 }
 
 /// Puts each node that asked for a rank as near to it as the others allow. The rest keep their order.
-std::vector<const Node*> arrange(std::vector<const Node*> nodes) {
-  const auto asked = [](const Node* node) { return node->join.node_rank.has_value(); };
+std::vector<const NodeRecord*> arrange(std::vector<const NodeRecord*> nodes) {
+  const auto asked = [](const NodeRecord* node) { return node->join.node_rank.has_value(); };
   const auto others = std::ranges::stable_partition(nodes, asked).begin();
-  std::ranges::sort(nodes.begin(), others, {}, [](const Node* node) { return *node->join.node_rank; });
+  std::ranges::sort(nodes.begin(), others, {}, [](const NodeRecord* node) { return *node->join.node_rank; });
 
-  std::vector<const Node*> order;
+  std::vector<const NodeRecord*> order;
   auto next_asked = nodes.begin();
   auto next_other = others;
   while (order.size() < nodes.size()) {
@@ -57,7 +76,7 @@ std::string Roster::objection(const Rules& rules, const Join& join) const {
   if (rules.fixed_ranks && (join.node_rank.value_or(-1) < 0 || *join.node_rank >= rules.max_nodes)) {
     return fmt::format("--node-rank must be from 0 to {}", rules.max_nodes - 1);
   }
-  if (const Node* rival = rival_of(join); rival != nullptr && rival->reachable() && !rival->leave) {
+  if (const NodeRecord* rival = rival_of(join); rival != nullptr && rival->reachable() && !rival->dismissal) {
     return fmt::format(
         "duplicate node rank: {} has already joined with --node-rank {}. Give each node its own.",
         rival->join.host, *join.node_rank);
@@ -65,24 +84,24 @@ std::string Roster::objection(const Rules& rules, const Join& join) const {
   return {};
 }
 
-const Node* Roster::rival_of(const Join& join) const {
+const NodeRecord* Roster::rival_of(const Join& join) const {
   const auto found = join.node_rank ? by_wanted_rank_.find(*join.node_rank) : by_wanted_rank_.end();
   return found == by_wanted_rank_.end() ? nullptr : &nodes_.at(found->second);
 }
 
-Node& Roster::add(Join join) {
+NodeRecord& Roster::add(Join join) {
   const NodeId id = join.node;
   if (join.node_rank) by_wanted_rank_[*join.node_rank] = id;
   return nodes_[id] = {.join = std::move(join), .seniority = joined_++};
 }
 
 void Roster::remove(const NodeId& id) {
-  const Node& node = nodes_.at(id);
+  const NodeRecord& node = nodes_.at(id);
   if (rival_of(node.join) == &node) by_wanted_rank_.erase(*node.join.node_rank);
   nodes_.erase(nodes_.find(id));
 }
 
-Node* Roster::find(const NodeId& id) {
+NodeRecord* Roster::find(const NodeId& id) {
   const auto found = nodes_.find(id);
   return found == nodes_.end() ? nullptr : &found->second;
 }
@@ -94,16 +113,16 @@ std::vector<NodeId> Roster::ids() const {
   return ids;
 }
 
-std::vector<const Node*> Roster::choose(const Rules& rules) const {
-  std::vector<const Node*> chosen;
+std::vector<const NodeRecord*> Roster::choose(const Rules& rules) const {
+  std::vector<const NodeRecord*> chosen;
   for (const auto& [id, node] : nodes_) {
-    if (node.ready && node.usable()) chosen.push_back(&node);
+    if (node.ready() && node.usable()) chosen.push_back(&node);
   }
-  const auto standing = [](const Node* node) {
+  const auto standing = [](const NodeRecord* node) {
     return std::pair(node->last_rank.value_or(std::numeric_limits<int>::max()), node->seniority);
   };
-  std::ranges::sort(chosen, {}, [&](const Node* node) { return std::pair(node->suspect(), standing(node)); });
-  const size_t trusted = std::ranges::count(chosen, false, &Node::suspect);
+  std::ranges::sort(chosen, {}, [&](const NodeRecord* node) { return std::pair(node->suspect(), standing(node)); });
+  const size_t trusted = std::ranges::count(chosen, false, &NodeRecord::suspect);
   chosen.resize(std::min(chosen.size(), std::clamp<size_t>(trusted, rules.min_nodes, rules.max_nodes)));
   std::ranges::sort(chosen, {}, standing);
   return arrange(std::move(chosen));
@@ -129,6 +148,24 @@ std::string Roster::attendance(const Rules& rules) const {
   }
   if (!missing.empty()) return fmt::format("{}; missing node {}", text, report::name_ranks(missing));
   return joined < rules.min_nodes ? fmt::format("{}; {} missing", text, rules.min_nodes - joined) : text;
+}
+
+void add_strike(JobState& job, NodeRecord& node, Strike::Kind kind, double seconds) {
+  job.strikes.push_back({kind, host_key(node.join), node.id(), seconds});
+  if (job.strikes.size() > kMostStrikes) job.strikes.erase(job.strikes.begin());
+  node.suspicion = suspicion_of(job, node);
+}
+
+void inherit_strikes(JobState& job, NodeRecord& node, const Roster& roster, double seconds) {
+  // A launcher that brings the launch along ran beside the others, which may just not have joined again yet.
+  const bool is_new = node.join.job.launch != job.launch;
+  for (Strike& strike : job.strikes) {
+    if (is_new && strike.host == host_key(node.join) && !roster.contains(strike.node) &&
+        seconds - strike.seconds < kStrikeSeconds) {
+      strike.node = node.id();
+    }
+  }
+  node.suspicion = suspicion_of(job, node);
 }
 
 }  // namespace dtrain::rendezvous

@@ -121,29 +121,35 @@ std::vector<int> ranks_where(const Findings& findings, Predicate predicate) {
   return ranks;
 }
 
-std::optional<Cause> lost_nodes(const Evidence& evidence, const Findings& findings) {
+std::optional<Cause> lost_nodes(const Evidence& evidence, const Findings& findings, bool after_failure) {
+  const auto counts = [&](const NodeEvidence& node) {
+    return !node.lost.empty() && node.after_failure == after_failure;
+  };
   std::vector<std::string> losses;
   for (const NodeEvidence& node : evidence.nodes) {
-    if (!node.lost.empty()) {
+    if (counts(node)) {
       losses.push_back(fmt::format("node {} ({}) was lost: {}", node.node_rank, node.host, node.lost));
     }
   }
   if (losses.empty()) return std::nullopt;
   return Cause{
       .kind = Kind::kNodeLost,
-      .ranks = ranks_where(findings, [](const Finding& finding) { return !finding.node->lost.empty(); }),
+      .ranks = ranks_where(findings, [&](const Finding& finding) { return counts(*finding.node); }),
       .message = some_of(losses, kHostsShown, "; "),
       .hint = std::string(hint_for(Situation::kNodeLost)),
       .exit_code = 128 + SIGKILL};
 }
 
+/// The signal that told the node to stop, unless it came too late to have ended the attempt.
+int timely_signal(const NodeEvidence& node) { return node.after_failure ? 0 : node.stop_signal; }
+
 /// A scheduler signals the launcher and the workers in no fixed order, and may spare the launcher.
 std::optional<Cause> preemption(const Findings& findings) {
   const auto signalled = [](const Finding& finding) {
-    return finding.node->stop_signal == SIGTERM || finding.role == Role::kTerminated;
+    return timely_signal(*finding.node) == SIGTERM || finding.role == Role::kTerminated;
   };
   const bool launcher_told = std::ranges::any_of(
-      findings, [](const Finding& finding) { return finding.node->stop_signal == SIGTERM; });
+      findings, [](const Finding& finding) { return timely_signal(*finding.node) == SIGTERM; });
   const size_t terminated = count(findings, Role::kTerminated);
   const bool all_workers =
       terminated > 1 && terminated > count(findings, Role::kVictim) && count(findings, Role::kRunning) == 0;
@@ -155,8 +161,8 @@ std::optional<Cause> preemption(const Findings& findings) {
                .exit_code = 128 + SIGTERM};
 }
 
-/// The causes, the root first.
-std::vector<Cause> find_causes(const Evidence& evidence, const Findings& findings) {
+/// What ended the attempt, the root first.
+std::vector<Cause> first_causes(const Evidence& evidence, const Findings& findings) {
   const std::optional<Cause> preempted = preemption(findings);
   std::vector<Cause> causes = causes_among(findings, [&](const Finding& finding) {
     // Told to leave, a worker may choose any exit code, and the grace period ends in SIGKILL.
@@ -165,7 +171,7 @@ std::vector<Cause> find_causes(const Evidence& evidence, const Findings& finding
     const bool killed = failure.kind == Kind::kSignal && failure.exit_code == 128 + SIGKILL;
     return !preempted || (failure.kind != Kind::kExitCode && !killed);
   });
-  if (std::optional<Cause> lost = lost_nodes(evidence, findings); lost && !preempted) {
+  if (std::optional<Cause> lost = lost_nodes(evidence, findings, /*after_failure=*/false); lost && !preempted) {
     causes.insert(causes.begin(), *std::move(lost));
   }
   if (!causes.empty()) return causes;
@@ -173,6 +179,16 @@ std::vector<Cause> find_causes(const Evidence& evidence, const Findings& finding
   causes = causes_among(findings, [](const Finding& finding) { return finding.role == Role::kTerminated; });
   if (causes.empty() && (count(findings, Role::kVictim) > 0 || evidence.waited_seconds > 0)) {
     causes.push_back(explain_waits(findings, evidence.waited_seconds));
+  }
+  return causes;
+}
+
+/// A node that was lost afterwards comes last, unless nothing else explains the end.
+std::vector<Cause> find_causes(const Evidence& evidence, const Findings& findings) {
+  std::vector<Cause> causes = first_causes(evidence, findings);
+  if (std::optional<Cause> lost = lost_nodes(evidence, findings, /*after_failure=*/true)) {
+    if (!causes.empty() && causes[0].kind == Kind::kUnknown) causes.clear();
+    causes.push_back(*std::move(lost));
   }
   return causes;
 }
@@ -235,7 +251,7 @@ Diagnosis diagnose(const Evidence& evidence) {
   Findings findings;
   bool stopped_by_user = false;
   for (const NodeEvidence& node : evidence.nodes) {
-    stopped_by_user = stopped_by_user || (node.stop_signal != 0 && node.stop_signal != SIGTERM);
+    stopped_by_user = stopped_by_user || (timely_signal(node) != 0 && node.stop_signal != SIGTERM);
     for (const RankEvidence& rank : node.ranks) findings.push_back(examine(node, rank));
   }
   const bool succeeded =

@@ -26,7 +26,7 @@ int fatal_signal(const RankEvidence& rank) {
   const int passed_on = rank.exit->code - 128;
   if (passed_on <= 0 || os::signal_words(passed_on).empty()) return rank.exit->signal;
   const bool reported = contains(tail_of(rank.stderr_tail, kLastWordsBytes), os::signal_words(passed_on));
-  return reported || passed_on == SIGTERM ? passed_on : 0;
+  return reported || passed_on == SIGTERM || passed_on == rank.passed_signal ? passed_on : 0;
 }
 
 void add_kernel_lines(Cause& cause, const NodeEvidence& node, bool about_gpu) {
@@ -157,6 +157,9 @@ void read_signal(Finding& finding, int signal) {
     read_abort(finding);
   } else if (signal == SIGTERM) {
     finding.meaning = Meaning::kTerminated;
+  } else if (signal == finding.rank->passed_signal) {
+    cause.evidence.push_back(fmt::format("the launcher got {} and passed it on", os::signal_name(signal)));
+    cause.hint = hint_for(Situation::kNoHandler);
   } else if (signal == SIGSEGV || signal == SIGILL) {
     cause.hint = hint_for(signal == SIGILL ? Situation::kIllegalInstruction : Situation::kCrash);
   }

@@ -152,6 +152,8 @@ std::string_view hint_for(Situation situation) {
       return "A mapped file was cut short, or /dev/shm is full (docker run --shm-size enlarges it).";
     case Situation::kIllegalInstruction:
       return "A library was built for a newer CPU than this node has.";
+    case Situation::kNoHandler:
+      return "The program had no handler for that signal. Give it one, or do not send it (sbatch --signal).";
     case Situation::kEarlyExit:
       return "Every rank must run the same collectives. Uneven data or an early return is the usual cause.";
     case Situation::kHang:

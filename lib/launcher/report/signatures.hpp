@@ -31,6 +31,7 @@ enum class Situation {
   kCrash,
   kBusError,
   kIllegalInstruction,
+  kNoHandler,
   kEarlyExit,
   kHang,
   kSuspended,

@@ -138,9 +138,9 @@ void Recorder::conclude(report::Outcome outcome, int exit_code, std::string reas
 void Recorder::close(std::function<void()> on_closed) {
   prune_timer_.cancel();
   if (run_) {
-    disk_.run([run = *run_] {
+    disk_.run([run = *run_, report = report::Report{.outcome = report_.outcome, .exit_code = report_.exit_code}, whole = written_] {
       ::unlink(run.control_socket().c_str());
-      ::unlink(run.live_marker().c_str());
+      run.mark_finished(report, *whole);
     });
     tidy(/*weigh=*/false);
   }
@@ -159,14 +159,16 @@ void Recorder::write() {
     report_.seconds = std::max(report_.seconds, last.end_seconds.value_or(last.start_seconds));
   }
   writing_ = true;
-  const auto write_copies = [report = report_, own = run_ ? run_->report_file() : "", copy = options_.copy] {
+  const auto write_copies = [report = report_, own = run_ ? run_->report_file() : "", copy = options_.copy, whole = written_] {
     const std::string text = write_report(report);
     std::string problem;
+    *whole = true;
     for (const auto& [path, mode] : {std::pair(own, 0600), std::pair(copy, 0666)}) {
       try {
         if (!path.empty()) write_file_atomically(path, text, mode);
       } catch (const Error& error) {
         problem = error.what();
+        if (path == own) *whole = false;
       }
     }
     return problem;

@@ -43,6 +43,27 @@ std::filesystem::file_time_type last_output(const Run& run) {
   return latest;
 }
 
+std::string marker_prefix(report::Outcome outcome) { return fmt::format("ended-{}-", name_of(outcome)); }
+
+/// Completes the report of a run that finished when it could not be written.
+void add_outcome(const Run& run, report::Report& report) {
+  using report::Outcome;
+  report.outcome = Outcome::kStopped;
+  report.reason = "its last report could not be written, as on a full disk";
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(run.folder, ignored)) {
+    const std::string name = entry.path().filename();
+    for (const Outcome outcome : {Outcome::kSucceeded, Outcome::kFailed, Outcome::kStopped}) {
+      if (!name.starts_with(marker_prefix(outcome))) continue;
+      report.outcome = outcome;
+      report.exit_code = parse_number<int>(name.substr(marker_prefix(outcome).size()));
+    }
+  }
+  if (!report.attempts.empty() && !report.attempts.back().end_seconds) {
+    report.attempts.back().end_seconds = std::max(report.seconds, report.attempts.back().start_seconds);
+  }
+}
+
 }  // namespace
 
 Launcher Launcher::self() {
@@ -78,6 +99,11 @@ std::filesystem::path Run::rank_log(int rank) const {
   return output_folder() / fmt::format("rank-{}.log", rank);
 }
 
+void Run::mark_finished(const report::Report& report, bool report_is_whole) const {
+  const auto marker = folder / (marker_prefix(report.outcome) + std::to_string(report.exit_code.value_or(1)));
+  if (report_is_whole || ::rename(live_marker().c_str(), marker.c_str()) != 0) ::unlink(live_marker().c_str());
+}
+
 Liveness Run::liveness() const {
   if (::access(live_marker().c_str(), F_OK) != 0) return Liveness::kFinished;
   static const Launcher here = Launcher::self();
@@ -92,15 +118,17 @@ Liveness Run::liveness() const {
 
 report::Report Run::read_report() const {
   // First, or a run that is just ending could seem so.
-  const bool abandoned = liveness() == Liveness::kAbandoned;
+  const Liveness state = liveness();
+  const bool abandoned = state == Liveness::kAbandoned;
   const auto text = read_file(report_file());
   if (!text) throw Error("cannot read {}: {}", report_file().native(), error_text());
   report::Report report = report::read_report(*text);
   if (report.outcome != report::Outcome::kRunning) return report;
   std::error_code ignored;
-  const auto until = abandoned ? last_output(*this) : std::filesystem::file_time_type::clock::now();
+  const auto until = state >= Liveness::kFinished ? last_output(*this) : std::filesystem::file_time_type::clock::now();
   const auto written = std::min(last_write_time(report_file(), ignored), until);
   if (!ignored) report.seconds += std::chrono::duration<double>(until - written).count();
+  if (state == Liveness::kFinished) add_outcome(*this, report);
   if (!abandoned) return report;
 
   report.outcome = report::Outcome::kFailed;

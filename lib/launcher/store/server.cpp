@@ -6,10 +6,12 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <list>
+#include <vector>
 
 #include "connection.hpp"
 #include "dtrain/common/unique_fd.hpp"
+#include "dtrain/launcher/os/log.hpp"
+#include "dtrain/launcher/os/socket_owner.hpp"
 
 namespace dtrain::store {
 namespace {
@@ -31,10 +33,10 @@ rlim_t first_reserved_descriptor() {
 
 }  // namespace
 
-class Server::Impl : public std::enable_shared_from_this<Impl> {
+class Server::Impl {
  public:
-  Impl(asio::io_context& io, ForeignHandler on_foreign, Limits limits)
-      : io_(io), hub_(io, std::move(on_foreign), limits) {}
+  Impl(asio::io_context& io, ForeignHandler on_foreign, Limits limits, Access access)
+      : io_(io), access_(access), hub_(io, std::move(on_foreign), limits) {}
 
   ~Impl() {
     reset();
@@ -45,9 +47,10 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
     acceptor.non_blocking(true);
     acceptor.set_option(tcp::no_delay(true));  // Accepted sockets inherit it.
     const tcp protocol = acceptor.local_endpoint().protocol();
-    listeners_.push_back({std::move(acceptor), protocol, asio::steady_timer(io_)});
-    accept(listeners_.back());
+    accept(listeners_.emplace_back(new Listener{std::move(acceptor), protocol, asio::steady_timer(io_)}));
   }
+
+  void stop_listening() { listeners_.clear(); }
 
   void reset() {
     while (!hub_.clients.empty()) hub_.clients.front()->close();
@@ -64,9 +67,10 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
     asio::steady_timer pause;
   };
 
-  void accept(Listener& listener) {
-    const auto again = [weak = weak_from_this(), &listener](error_code) {
-      if (const auto self = weak.lock()) self->accept(listener);
+  void accept(const std::shared_ptr<Listener>& held) {
+    Listener& listener = *held;
+    const auto again = [this, weak = std::weak_ptr(held)](error_code) {
+      if (const auto alive = weak.lock()) accept(alive);
     };
     if (accept_batch(listener)) {
       listener.acceptor.async_wait(tcp::acceptor::wait_read, again);
@@ -83,6 +87,7 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
       UniqueFd fd(
           ::accept4(listener.acceptor.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
       if (!fd) return errno == EAGAIN || errno == ECONNABORTED || drop_oldest_stranger();
+      if (!admits(fd.get())) continue;
       if (std::cmp_greater_equal(fd.get(), reserved)) {
         if (!drop_oldest_stranger()) continue;
         fd.reset(::fcntl(fd.get(), F_DUPFD_CLOEXEC, 0));  // Into the number that has come free.
@@ -96,6 +101,20 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
     return true;
   }
 
+  bool admits(int socket) {
+    if (access_ == Access::kAnyone) return true;
+    const std::optional<uid_t> user = os::peer_user(socket);
+    if (user == ::geteuid() || user == uid_t{0}) return true;
+    // A peer that has already hung up has no owner either, and is not worth a word.
+    char byte = 0;
+    const bool hung_up = !user && ::recv(socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT) == 0;
+    if (!hung_up && !std::exchange(warned_, true)) {
+      log::warning("the store refused a connection from {}. If it is the job's own, give --open-store.",
+                   user ? fmt::format("user {}", *user) : "another host or container");
+    }
+    return false;
+  }
+
   bool drop_oldest_stranger() {
     if (hub_.strangers.empty()) return false;
     hub_.strangers.front()->close();
@@ -103,16 +122,20 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   asio::io_context& io_;
+  Access access_;
+  bool warned_ = false;
   Hub hub_;
-  std::list<Listener> listeners_;
+  std::vector<std::shared_ptr<Listener>> listeners_;
 };
 
-Server::Server(asio::io_context& io, ForeignHandler on_foreign, Limits limits)
-    : impl_(std::make_shared<Impl>(io, std::move(on_foreign), limits)) {}
+Server::Server(asio::io_context& io, ForeignHandler on_foreign, Limits limits, Access access)
+    : impl_(std::make_unique<Impl>(io, std::move(on_foreign), limits, access)) {}
 
 Server::~Server() = default;
 
 void Server::serve(tcp::acceptor acceptor) { impl_->serve(std::move(acceptor)); }
+
+void Server::stop_listening() { impl_->stop_listening(); }
 
 void Server::reset() { impl_->reset(); }
 

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from harness import eventually
 from jobs import NOISY, Job, assert_close, layer
 from reference import Reference
 
@@ -28,6 +29,18 @@ two_gpus = pytest.mark.skipif(GPUS < 2, reason="it needs two GPUs")
 def test_one_gpu_agrees_with_pytorch(box, train, tolerance):
     job = Job(box, ON_GPU, train=train, scheduler=layer("OneCycleLR", max_lr=0.05))
     Reference(job).train().assert_matches(job.run(env=EXACT), tolerance)
+
+
+@pytest.mark.parametrize("train", [{}, {"cuda_graph": True}, {"precision": "bf16"}])
+def test_a_killed_job_resumes_to_the_same_bits(box, train):
+    job = Job(box, NOISY, ON_GPU, train={"epochs": 300, **train}, checkpoint={"every_steps": 7})
+    unbroken = job.run(output="unbroken")
+    running = job.start(flags=["--max-restarts", 1])
+    eventually(job.output().checkpoints)
+    os.kill(box.status()["workers"][0]["pid"], signal.SIGKILL)
+    assert running.wait() == 0
+    assert "Resuming from the checkpoint" in running.output
+    assert job.output().bits() == unbroken.bits()
 
 
 @two_gpus

@@ -16,7 +16,7 @@ using namespace std::string_view_literals;
 std::string flags_under(const os::Environment& environment, std::string_view flags) {
   const auto pieces = words(flags);
   options::CommandLine line(std::vector<std::string>(pieces.begin(), pieces.end()), environment);
-  apply_slurm(line, environment);
+  if (is_slurm_task(environment)) apply_slurm(line, environment);
   apply_kubernetes(line, environment);
   return fmt::to_string(fmt::join(line.words(), " "));
 }
@@ -34,12 +34,15 @@ os::Environment slurm_step(const char* nodes, const char* tasks) {
 
 }  // namespace
 
-TEST_CASE("the first node of a compressed list") {
-  CHECK(first_slurm_node("gpu7") == "gpu7");
-  CHECK(first_slurm_node("a,b") == "a");
-  CHECK(first_slurm_node("gpu-[007-009,012],login1") == "gpu-007");
-  CHECK(first_slurm_node("rack[2,4]-n[01-16].ib") == "rack2-n01.ib");
-  CHECK_THROWS_WITH(first_slurm_node("gpu[1"), ContainsSubstring("not closed"));
+TEST_CASE("the nodes of a compressed list") {
+  using Names = std::vector<std::string>;
+  CHECK(slurm_nodes("gpu7") == Names{"gpu7"});
+  CHECK(slurm_nodes("a,b") == Names{"a", "b"});
+  CHECK(slurm_nodes("gpu-[009-010,012],login1") == Names{"gpu-009", "gpu-010", "gpu-012", "login1"});
+  CHECK(slurm_nodes("r[2,4]-n[9-10].ib") == Names{"r2-n9.ib", "r2-n10.ib", "r4-n9.ib", "r4-n10.ib"});
+  for (const char* bad : {"gpu[1", "gpu[]", "gpu[2-1]", "a[0-999]b[0-999]", "a[0-4294967295]"}) {
+    CHECK_THROWS_WITH(slurm_nodes(bad), ContainsSubstring("SLURM_STEP_NODELIST"));
+  }
 }
 
 TEST_CASE("a Slurm step supplies what the flags leave out") {

@@ -1,7 +1,15 @@
-dtrain_unit_tests(rendezvous SOURCES simulation_test.cpp transcript_test.cpp LINK dtrain::rendezvous)
+# Unlike the cases, the simulation is optimised.
+add_library(simulation STATIC referee.cpp simulation.cpp world.cpp world_network.cpp)
+dtrain_compile_options(simulation)
+target_link_libraries(simulation PUBLIC dtrain::rendezvous)
 
+dtrain_unit_tests(rendezvous SOURCES command_test.cpp simulation_test.cpp transcript_test.cpp LINK simulation)
+
+add_executable(simulate simulate.cpp)
 add_executable(coordinator_bench ${PROJECT_SOURCE_DIR}/tests/bench/coordinator_bench.cpp)
-dtrain_compile_options(coordinator_bench)
-target_include_directories(coordinator_bench PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(coordinator_bench PRIVATE dtrain::rendezvous)
-set_target_properties(coordinator_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+foreach(program simulate coordinator_bench)
+  dtrain_compile_options(${program})
+  target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${program} PRIVATE simulation)
+  set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endforeach()

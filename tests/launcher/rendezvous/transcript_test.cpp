@@ -9,7 +9,7 @@
 
 #include "dtrain/common/overloaded.hpp"
 #include "dtrain/launcher/rendezvous/coordinator.hpp"
-#include "model_node.hpp"
+#include "wired_node.hpp"
 
 namespace dtrain::rendezvous {
 namespace {
@@ -23,25 +23,34 @@ constexpr Leave kPreempted{.signal = SIGTERM, .preempted = true};
 class Job {
  public:
   explicit Job(Rules rules, const NodeId& host = "")
-      : rules_(std::move(rules)), coordinator_("launch", host) {}
+      : rules_(std::move(rules)), coordinator_({.id = "launch", .host_node = host, .names_successor = !host.empty(), .predecessor_gone = true}, 100) {}
 
   std::string join(const NodeId& name, std::optional<int> rank = {}, int workers = 1) {
     return join({.node = name, .rules = rules_, .host = name, .node_rank = rank, .workers = workers});
   }
   std::string join(const Join& join, const std::string& unhealthy = "") {
-    nodes_[join.node] = {.join = join, .unhealthy = unhealthy, .said = {join}};
+    nodes_.try_emplace(join.node, join).first->second.unhealthy = unhealthy;
     return wait(0.01);
   }
   std::string fail(const NodeId& name, report::Exit exit = kKilled, const std::string& last_words = "") {
-    nodes_.at(name).fail(exit, last_words);
-    return wait(0.01);
+    nodes_.at(name).workers.fail(exit, last_words);
+    return report(name);
   }
   std::string succeed(const NodeId& name) {
-    nodes_.at(name).succeed();
+    nodes_.at(name).workers.succeed();
+    return report(name);
+  }
+  std::string finish_stopping(const NodeId& name) {
+    nodes_.at(name).workers.end();
+    return report(name);
+  }
+  std::string report(const NodeId& name) {
+    nodes_.at(name).report();
     return wait(0.01);
   }
   std::string leave(const NodeId& name, Leave leave) {
-    nodes_.at(name).leave(leave);
+    nodes_.at(name).node.leave(leave);
+    nodes_.at(name).settle();
     return wait(0.01);
   }
   std::string say(const NodeId& name, Up message) {
@@ -60,7 +69,7 @@ class Job {
   }
   std::string reconnect(const NodeId& name) {
     cut_off_.erase(name);
-    nodes_.at(name).said = {nodes_.at(name).join};
+    nodes_.at(name).said = {nodes_.at(name).node.join()};
     return wait(0.01);
   }
 
@@ -72,7 +81,7 @@ class Job {
     return fmt::to_string(fmt::join(lines, "; "));
   }
 
-  ModelNode& operator[](const NodeId& name) { return nodes_.at(name); }
+  WiredNode& operator[](const NodeId& name) { return nodes_.at(name); }
   const Rules& rules() const { return rules_; }
 
  private:
@@ -96,7 +105,7 @@ class Job {
     const auto to = fmt::to_string(fmt::join(delivery.to, ""));
     return std::visit(Overloaded{
                           [&](const Start& m) {
-                            return fmt::format("{} starts #{} at rank {}/{}", to, m.attempt(),
+                            return fmt::format("{} starts #{} at rank {}/{}", to, m.attempt,
                                                m.seat.first_rank, m.world_size);
                           },
                           [&](const Stop&) { return fmt::format("{} stop", to); },
@@ -107,12 +116,17 @@ class Job {
                             return fmt::format(
                                 "#{} ends{}, {} spent", m.attempt.attempt,
                                 cause ? fmt::format(" by {} {}", name_of(cause->kind), cause->ranks) : "",
-                                m.restarts);
+                                restarts_);
                           },
+                          [&](const Update& m) {
+                            restarts_ = m.job.restarts;
+                            return std::string();
+                          },
+                          [&](const Ending& m) { return fmt::format("{} exit {}", to, m.verdict.exit_code); },
                           [&](const Verdict& m) { return fmt::format("{} exit {}", to, m.exit_code); },
                           [&](const Notice& m) { return fmt::format("'{}'", m.text); },
                           [&](const Refused& m) { return fmt::format("{} refused: {}", to, m.reason); },
-                          [&](const Handover& m) { return fmt::format("handover to '{}'", m.successor); },
+                          [&](const Handover&) { return fmt::format("handover to {}", to); },
                           [](const auto&) { return std::string(); },
                       },
                       delivery.message);
@@ -120,9 +134,10 @@ class Job {
 
   Rules rules_;
   Coordinator coordinator_;
-  std::map<NodeId, ModelNode> nodes_;
+  std::map<NodeId, WiredNode> nodes_;
   std::set<NodeId> cut_off_;
   std::set<int> concluded_;
+  int restarts_ = 0;
   double now_ = 100;
 };
 
@@ -175,7 +190,7 @@ TEST_CASE("a job that never fills gives up at the join timeout") {
   job.join("a", 0);
   job.wait(599);
   CHECK(job.wait(2) == "a exit 1");
-  CHECK_THAT(job["a"].verdict->reason, ContainsSubstring("missing node rank 1"));
+  CHECK_THAT(job["a"].node.verdict()->reason, ContainsSubstring("missing node rank 1"));
 }
 
 TEST_CASE("the restart budget is the job's, whichever nodes fail") {
@@ -198,8 +213,8 @@ TEST_CASE("while only a victim has spoken, the others are sampled and the culpri
 TEST_CASE("a rank that raises and then exits with 0 has not failed") {
   Job job(fixed(2, 0));
   fill(job, 2);
-  job["a"].observed.evidence.ranks[0].exception = {.message = "StopIteration"};
-  CHECK(in_turn({job.say("a", job["a"].observed), job.succeed("a"), job.wait(5)}).empty());
+  job["a"].workers.seen.ranks[0].exception = {.message = "StopIteration"};
+  CHECK(in_turn({job.report("a"), job.succeed("a"), job.wait(5)}).empty());
   CHECK(job.succeed("b") == "#0 ends, 0 spent; ab exit 0");
 }
 
@@ -212,14 +227,14 @@ TEST_CASE("attempts that get nowhere back off, but the first restart never waits
   job.fail("a", {.code = 1});
   CHECK(job.wait(0.4).empty());
   CHECK(job.wait(0.1) == "a starts #3 at rank 0/1");
-  job["a"].observed.evidence.ranks[0].progress = {.step = 1};
+  job["a"].workers.seen.ranks[0].progress = {.step = 1};
   CHECK_THAT(job.fail("a", {.code = 1}), ContainsSubstring("starts #4"));
 }
 
 TEST_CASE("a failure that no restart can mend is not retried") {
   Job job(fixed(1, 9));
   fill(job, 1);
-  job["a"].observed.evidence.ranks[0].exception = {.message = "job.yaml:3: unknown key", .permanent = true};
+  job["a"].workers.seen.ranks[0].exception = {.message = "job.yaml:3: unknown key", .permanent = true};
   CHECK(job.fail("a", {.code = 2}) == "a stop; #0 ends by exception [0], 0 spent; a exit 2");
 }
 
@@ -265,7 +280,8 @@ TEST_CASE("silence alone never ends a job") {
   CHECK(in_turn({job.cut_off("b"), job.wait(599)}) ==
         "'b is not answering. The workers keep running; it has 10m00s to return.'");
   SECTION("the node returns, with what happened meanwhile") {
-    job["b"].succeed();
+    job["b"].workers.succeed();
+    job["b"].report();
     CHECK(job.reconnect("b") == "b starts #0 at rank 1/2");
     CHECK(job.succeed("a") == "#0 ends, 0 spent; ab exit 0");
   }
@@ -279,9 +295,9 @@ TEST_CASE("a silent node is evicted if the job can spare it, and may come back")
   Job job(elastic(1, 2, 1));
   fill(job, 2);
   CHECK(job.cut_off("a") == "b stop; #0 ends by node-lost [0], 1 spent; b starts #1 at rank 0/1");
-  CHECK(job["a"].has_workers());
+  CHECK(job["a"].workers.alive());
   job.reconnect("a");
-  CHECK_FALSE(job["a"].has_workers());
+  CHECK_FALSE(job["a"].workers.alive());
   CHECK(job.wait(1) == "b stop; #1 ends, 1 spent; b starts #2 at rank 0/2; a starts #2 at rank 1/2");
   CHECK_THAT(job.cut_off("a"), ContainsSubstring("The workers keep running"));
 }
@@ -314,7 +330,7 @@ TEST_CASE("a node that is told to stop leaves an elastic job, and ends a fixed o
   SECTION("as the coordinator's own") {
     Job job(elastic(1, 2, 0), "a");
     fill(job, 2);
-    CHECK_THAT(job.leave("a", kPreempted), ContainsSubstring("a exit 143; handover to 'b'"));
+    CHECK_THAT(job.leave("a", kPreempted), ContainsSubstring("a exit 143; handover to b"));
   }
 }
 
@@ -350,16 +366,102 @@ TEST_CASE("a long wait is reported once, and ends the attempt only at the hang t
              ContainsSubstring("ab sample; ab stop") && ContainsSubstring("ab exit 1"));
 }
 
-TEST_CASE("a new coordinator carries on with the attempt number, the budget and the order") {
+TEST_CASE("a new coordinator carries on with the attempt number and the order, and counts the lost attempt") {
   Job job(elastic(1, 3, 2));
-  const Past past{.launch = "earlier", .attempts = 4, .restarts = 2, .nodes = 3};
-  job.join("b");
-  job.join("c");
-  job["b"].said.emplace_back(Ready{.past = past, .last_node_rank = 2});
-  CHECK(job.say("c", Ready{.past = past, .last_node_rank = 1}) ==
-        "c starts #4 at rank 0/2; b starts #4 at rank 1/2");
-  CHECK(job["b"].start->job.launch == "earlier");
+  const JobState state{.launch = "earlier", .attempts = 4, .restarts = 1, .nodes = 3, .host_trains = true, .sequel = Sequel::kRestart};
+  const auto survivor = [&](const char* name, int rank) {
+    return Join{.node = name, .rules = job.rules(), .host = name, .job = state, .last_attempt = 3, .last_node_rank = rank};
+  };
+  CHECK(job.join(survivor("b", 2)).empty());
+  CHECK(job.join(survivor("c", 1)) == "c starts #4 at rank 0/2; b starts #4 at rank 1/2");
+  CHECK(job["b"].workers.start.launch == "earlier");
+  CHECK(job["b"].workers.start.restarts == 2);
   CHECK_THAT(job.fail("b"), ContainsSubstring("bc exit 137"));
+}
+
+TEST_CASE("the first cause stands, whatever befalls a node during the stop") {
+  Job job(elastic(1, 3, 1));
+  fill(job, 3);
+  job["c"].slow_to_stop = true;
+  CHECK(in_turn({job.fail("b", {.code = 3}), job.wait(1)}) == "abc stop");
+  const std::string paid = "#0 ends by exit-code [1], 1 spent";
+  SECTION("it dies") { CHECK_THAT(job.die("c"), ContainsSubstring(paid)); }
+  SECTION("it falls silent") { CHECK_THAT(job.cut_off("c"), ContainsSubstring(paid)); }
+  SECTION("it is told to stop") {
+    CHECK_THAT(in_turn({job.leave("c", kPreempted), job.finish_stopping("c")}), ContainsSubstring(paid));
+  }
+}
+
+TEST_CASE("a node that is killed while it leaves costs no restart") {
+  Job job(elastic(1, 2, 0));
+  fill(job, 2);
+  job["b"].slow_to_stop = true;
+  CHECK(job.leave("b", kPreempted) == "ab stop");
+  CHECK(job.die("b") == "#0 ends by preempted [1], 0 spent; a starts #1 at rank 0/1");
+}
+
+TEST_CASE("the successor and the sequel are known before the coordinator's own workers have stopped") {
+  Job job(elastic(1, 2, 0), "a");
+  job.join("a");
+  job.join({.node = "b", .rules = job.rules(), .host = "b", .address = "b:29400"});
+  job["a"].slow_to_stop = true;
+  CHECK(job.leave("a", kPreempted) == "ab stop");
+  CHECK(job["b"].node.update().successor == "b:29400");
+  CHECK(job["b"].node.job().can_go_on(job.rules()));
+}
+
+TEST_CASE("a host whose launchers keep dying is set aside, and others beside it are not") {
+  Job job(elastic(1, 3, 9));
+  job.join("a");
+  const auto on_flaky_host = [&](const char* name) {
+    return in_turn({job.join({.node = name, .rules = job.rules(), .host = "flaky"}), job.wait(40)});
+  };
+  on_flaky_host("b");
+  CHECK_THAT(on_flaky_host("c"), ContainsSubstring("c starts"));
+  job.die("c");
+  CHECK_THAT(on_flaky_host("d"), ContainsSubstring("d starts"));
+  CHECK_THAT(job.die("d"), ContainsSubstring("2 spent") && ContainsSubstring("b starts"));
+  CHECK(on_flaky_host("e") == "'flaky is set aside: it caused 2 failures'");
+  job.die("e");
+  job.wait(3600);
+  CHECK_THAT(on_flaky_host("f"), ContainsSubstring("f starts"));
+}
+
+TEST_CASE("a newcomer that would end the job is turned away instead") {
+  Job job(elastic(1, 2, 0));
+  in_turn({job.join("a"), job.wait(31)});
+  CHECK(job.join({.node = "x", .rules = job.rules(), .host = "x", .obstacle = "cannot open it"}) == "x exit 127");
+  CHECK_THAT(in_turn({job.join("b"), job.wait(1)}), ContainsSubstring("b starts #1"));
+  CHECK_THAT(in_turn({job.fail("b", {.code = 1}), job.wait(1)}),
+             ContainsSubstring("0 spent; b exit 1; a starts #2 at rank 0/1"));
+}
+
+TEST_CASE("after an unexplained failure the links are tested") {
+  Job job(elastic(1, 8, 3));
+  fill(job, 8);
+  const auto time_out = [&] {
+    return in_turn({job.fail("a", {.code = 1}, "Application timeout caused pair closure\n"), job.wait(10)});
+  };
+  const auto cut = [&](std::string_view these, std::string_view from) {
+    for (const char one : these) {
+      for (const char other : from) job[{one}].unreachable.insert({other});
+    }
+  };
+  SECTION("all work") { CHECK_THAT(time_out(), !ContainsSubstring("node-lost") && ContainsSubstring("/8")); }
+  SECTION("none works") {
+    cut("abcdefgh", "abcdefgh");
+    CHECK_THAT(time_out(), !ContainsSubstring("node-lost"));
+  }
+  SECTION("one node cannot be called") {
+    cut("abdefgh", "c");
+    CHECK_THAT(time_out(), ContainsSubstring("node-lost [2], 1 spent") && ContainsSubstring("at rank 6/7") &&
+                               ContainsSubstring("'c is set aside: it cannot reach the other nodes'"));
+  }
+  SECTION("two are cut off together") {
+    cut("abcdef", "gh");
+    cut("gh", "abcdef");
+    CHECK_THAT(time_out(), ContainsSubstring("node-lost [6, 7]"));
+  }
 }
 
 }  // namespace dtrain::rendezvous

@@ -8,7 +8,7 @@
 #include "dtrain/launcher/agent/host_evidence.hpp"
 #include "dtrain/launcher/agent/shutdown.hpp"
 #include "dtrain/launcher/agent/spares.hpp"
-#include "dtrain/launcher/job/link.hpp"
+#include "dtrain/launcher/job/route.hpp"
 
 namespace dtrain::agent {
 
@@ -26,7 +26,10 @@ class Crew {
   void start(const rendezvous::Rules& rules, const rendezvous::Start& start, const job::Route& route);
   void stop(const Shutdown::Request& request);
   void kill();
-  void signal(int signal);
+  /// While they are suspended, nothing but an order to stop lets them run.
+  void suspend(bool suspended);
+  /// For a signal that the launcher got on the workers' behalf.
+  void pass_signal(int signal);
   void match_window_size();
 
   /// Asks the workers where they are. `on_sampled` finds the answers in evidence().
@@ -49,7 +52,7 @@ class Crew {
     std::function<void()> on_sampled;
   };
 
-  void spawn(const std::vector<os::Environment>& variables);
+  void spawn(const std::vector<os::Environment>& variables, bool may_restart);
   void schedule_update();
   void begin_sampling();
   void finish_sampling();
@@ -65,6 +68,7 @@ class Crew {
   rendezvous::Seat seat_;
   int store_port_ = 0;
   bool awaiting_folders_ = false;
+  bool suspended_ = false;
   std::string start_error_;  ///< The launcher itself ran out of something.
   Workers workers_;
   Workers dismissed_;  ///< Spares that are being killed.

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "dtrain/launcher/job/link.hpp"
+#include "dtrain/launcher/job/route.hpp"
 #include "dtrain/launcher/options/settings.hpp"
 
 namespace dtrain::agent {

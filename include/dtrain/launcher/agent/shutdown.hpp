@@ -4,6 +4,7 @@
 #include <set>
 
 #include "dtrain/launcher/agent/worker.hpp"
+#include "dtrain/launcher/rendezvous/actions.hpp"
 
 namespace dtrain::agent {
 
@@ -14,12 +15,7 @@ namespace dtrain::agent {
 /// 3. Everything gets SIGKILL. What survives even that is named and given up on.
 class Shutdown {
  public:
-  struct Request {
-    int signal = 0;
-    bool halt = false;  ///< Workers that can regroup are halted rather than ended.
-    /// Those that raised are ending by themselves, and their exit handlers may finish.
-    std::set<int> culprits;
-  };
+  using Request = rendezvous::StopWorkers;
 
   Shutdown(boost::asio::io_context& io, const Workers& workers, double timeout,
            std::function<void()> on_done);

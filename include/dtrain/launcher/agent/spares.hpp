@@ -1,10 +1,13 @@
 #pragma once
 
 #include <functional>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "dtrain/launcher/agent/worker.hpp"
+#include "dtrain/launcher/os/resources.hpp"
 
 namespace dtrain::agent {
 
@@ -12,13 +15,17 @@ namespace dtrain::agent {
 ///
 /// For Python there is one for each slot, with the modules that the running workers were seen to import
 /// before doing anything that could matter to them. The engine's survivors stay, so it needs only one.
+///
+/// They never cost the job its memory. They go as it fills, and failing that are the OOM killer's first choice.
+/// Once memory has been short, none is loaded again.
 class Spares {
  public:
   Spares(boost::asio::io_context& io, const options::Settings& settings, LogLayout& layout);
 
-  /// An attempt has started with these environments, by local rank. `warm` if it used Python spares.
+  /// An attempt has started with these environments, by local rank; with none if no attempt can follow it.
+  /// `warm` if it used Python spares.
   void on_attempt(std::vector<os::Environment> environments, bool warm);
-  void on_message(int local_rank, const channel::Up& message);
+  void on_message(const Worker& worker, int local_rank, const channel::Up& message);
   /// No attempt is running, and loading spares now would only compete with the next.
   void pause() { timer_.cancel(); }
 
@@ -26,6 +33,8 @@ class Spares {
   bool fill(Workers& slots);
   /// Gives up the spares, to be stopped.
   Workers surrender();
+  /// How many the OOM killer has taken during this attempt, which says nothing of the workers.
+  uint64_t oom_victims() const { return oom_victims_; }
 
  private:
   /// What one worker imported, in order, up to the first obstacle.
@@ -39,6 +48,11 @@ class Spares {
   void load_after(double seconds);
   void load();
   std::string obstacle() const;
+  uint64_t size_bytes() const;
+  uint64_t reserve_bytes() const;
+  void on_spare_change(const Worker& spare);
+  void watch_memory();
+  void give_way(const std::string& why);
   void say_once(const std::string& text);
 
   boost::asio::io_context& io_;
@@ -51,6 +65,13 @@ class Spares {
   Workers waiting_;
   std::string last_said_;
   os::Timer timer_;
+
+  std::optional<os::Resources> resources_;
+  uint64_t oom_kills_at_start_ = 0;
+  uint64_t oom_victims_ = 0;
+  std::set<const Worker*> ended_;
+  pid_t engine_worker_ = 0;
+  os::Timer memory_timer_;
 };
 
 }  // namespace dtrain::agent

@@ -40,30 +40,33 @@ class Worker {
 
   report::RankEvidence evidence(bool with_output) const;
   bool started() const { return seen_.pid != 0 || !running(); }
-  bool running() const { return !seen_.exit && seen_.start_error.empty(); }
+  bool running() const { return state_ < State::kReadingErrorFile; }
   bool failed() const { return seen_.failed(); }
   bool has_raised() const { return seen_.exception.has_value(); }
-  bool halted() const { return halted_ && running(); }
+  bool halted() const { return state_ == State::kHalted; }
   bool regroups() const { return running() && channel_.peer() != nullptr && channel_.peer()->hello.regroups; }
-  bool is_ready_spare() const { return waits_for_start_ && !is_spare_; }
+  bool is_ready_spare() const { return state_ == State::kSpare; }
   bool group_gone() const { return group_gone_; }
   /// Its error file is still being read.
-  bool evidence_pending() const { return evidence_pending_; }
+  bool evidence_pending() const { return state_ == State::kReadingErrorFile; }
   bool is_engine() const { return program_.kind == options::Program::Kind::kEngine; }
   pid_t pid() const { return seen_.pid; }
+  int ending_signal() const { return seen_.exit ? seen_.exit->signal : 0; }
   int rank() const { return seen_.rank; }
   /// Null if it was never started.
   os::Keeper* keeper() const;
 
   /// To its whole process group.
   void signal(int signal) const;
+  /// To the rank's own process, and to neither a wrapper above it nor the data loaders below.
+  void pass_signal(int signal);
   void stop(int signal);
   void halt();
   void kill();
 
   /// Sampling. The thread in a worker answers; if it cannot run, a signal still gets the stack.
   void request_sample();
-  bool awaits_sample() const { return awaits_sample_ && running(); }
+  bool awaits_sample() const { return sampling_ == Sampling::kAwaited && running(); }
   bool signal_for_stack();
   /// Unless `keep`, what was gathered is in the evidence only until drop_sample().
   void finish_sample(bool keep);
@@ -74,7 +77,23 @@ class Worker {
   std::vector<UniqueFd> finish_output();
 
  private:
-  struct Brood;
+  enum class State {
+    kLoadingSpare,
+    kSpare,
+    kLoadingRank,  ///< A spare that was enlisted before it was ready, and has yet to be sent its Start.
+    kWorking,
+    kHalted,    ///< It has left one attempt, and waits for the next.
+    kStopping,  ///< It has been signalled.
+    kReadingErrorFile,
+    kEnded,
+  };
+  enum class Sampling {
+    kSettled,
+    kAwaited,
+    kPassing,  ///< The sample in the evidence is there only until drop_sample().
+  };
+
+  struct Siblings;
   Worker(boost::asio::io_context& io, const options::Program& program, UniqueFd out, UniqueFd err);
 
   void on_event(const os::ChildEvent& event);
@@ -84,11 +103,12 @@ class Worker {
   void on_stack_line(std::string_view line);
   void admit_exception();
   void mark_stopped();
+  std::vector<pid_t> rank_processes(int signal);
   void changed() const;
   double elapsed() const;
 
   const options::Program& program_;
-  std::shared_ptr<Brood> brood_;
+  std::shared_ptr<Siblings> siblings_;
   size_t child_ = 0;
   WorkerChannel channel_;
   output::Stream out_;
@@ -103,14 +123,10 @@ class Worker {
   std::optional<channel::Exception> inner_exception_;
   double inner_exception_time_ = 0;
   std::string stack_text_;
-  std::optional<channel::Start> unsent_start_;
-  bool is_spare_ = false;  ///< And it has not said SpareReady.
-  bool waits_for_start_ = false;
-  bool halted_ = false;
-  bool group_gone_ = false;
-  bool evidence_pending_ = false;
-  bool awaits_sample_ = false;
-  bool sample_is_passing_ = false;
+  channel::Start start_;
+  State state_ = State::kWorking;
+  Sampling sampling_ = Sampling::kSettled;
+  bool group_gone_ = false;  ///< What it started may outlive it, so this is no state of its own.
   os::Lifetime lifetime_;
 };
 

@@ -9,6 +9,7 @@
 
 #include "dtrain/launcher/os/line_socket.hpp"
 #include "dtrain/launcher/os/timer.hpp"
+#include "dtrain/launcher/rendezvous/link.hpp"
 
 namespace dtrain::job {
 
@@ -19,16 +20,14 @@ namespace dtrain::job {
 class ControlConnection {
  public:
   enum class End { kNode, kCoordinator };
-  enum class Closure {
-    kByPeer,   ///< Its process has gone, or has dropped the connection.
-    kBroken,   ///< The network failed, or the peer does not speak this protocol.
-    kRefused,  ///< The ends differ in version or token.
-  };
+  using Closure = rendezvous::Closure;
   struct Handlers {
     std::function<void()> on_open;
     std::function<void(std::string_view)> on_line;
     std::function<void(bool)> on_silence;  ///< With false when the peer is heard again.
     std::function<void(Closure, const std::string&)> on_close;
+    /// At the node's end: the coordinator has answered what was sent at this time.
+    std::function<void(double)> on_echo;
   };
 
   ControlConnection(boost::asio::io_context& io, boost::asio::ip::tcp::socket socket, End end,
@@ -40,7 +39,9 @@ class ControlConnection {
 
   /// Starts heartbeats. Silence is counted in missed beats rather than on the clock, so that time for which
   /// this process was itself suspended or starved is not held against the peer.
-  void expect_within(double seconds);
+  ///
+  /// A node's heartbeat is a line with the time on its clock, and the coordinator's repeats the latest of those.
+  void beat_by(const rendezvous::Rules& rules);
 
   const boost::asio::ip::tcp::endpoint& local() const { return local_; }
   const boost::asio::ip::tcp::endpoint& remote() const { return remote_; }
@@ -51,6 +52,7 @@ class ControlConnection {
   std::string proof(End of) const;
   void open();
   void beat();
+  void on_beat(std::string_view line);
   void close(Closure closure, const std::string& reason);
 
   End end_;
@@ -65,6 +67,8 @@ class ControlConnection {
   os::Timer timer_;
   double beat_seconds_ = 0;
   int missed_beats_ = 0;
+  double created_;
+  std::string last_beat_;
 };
 
 }  // namespace dtrain::job

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <list>
 #include <memory>
@@ -14,32 +13,24 @@
 
 namespace dtrain::job {
 
-/// Keeps the job's attempt number and restart budget where a later coordinator finds them.
-struct Ledger {
-  rendezvous::Past past;
-  /// Calls back once `past` is stored, and never if another coordinator has taken over. Empty for no ledger.
-  std::function<void(const rendezvous::Past&, std::function<void()>)> commit;
-};
-
-/// The coordinator and the store behind one port.
+/// The coordinator's port: the store, and the connections of the nodes that have dialled it.
 class Service {
  public:
-  /// The node in this process, which needs no connection.
-  struct LocalNode {
-    rendezvous::NodeId id;
-    std::function<void(rendezvous::Down)> on_message;
+  struct Handlers {
+    std::function<void(const rendezvous::NodeId&, rendezvous::Up)> on_message;
+    /// The coordinator that is to hear of a node's silence or end; null if there is none.
+    std::function<rendezvous::Coordinator*()> coordinator;
   };
+  Service(boost::asio::io_context& io, std::string token, store::Access access, Handlers handlers);
 
-  /// Without a local node, it serves one job after another.
-  Service(boost::asio::io_context& io, std::vector<boost::asio::ip::tcp::acceptor> acceptors,
-          std::string token, LocalNode local = {}, Ledger ledger = {});
+  void listen(std::vector<boost::asio::ip::tcp::acceptor> acceptors);
+  void stop_listening() { store_.stop_listening(); }
+  void close();
+  void reset_store() { store_.reset(); }
+  void deliver(rendezvous::Delivery delivery);
 
-  void receive_local(rendezvous::Up message);
-  /// False if the job goes on under another coordinator, or might.
-  bool job_over() const { return coordinator_->has_verdict(); }
-
-  /// Calls back when the other nodes have taken their last messages, or have had time enough to.
-  void when_deserted(std::function<void()> callback);
+  /// The address of this host by which a node on another last came in; empty if none has.
+  const std::string& outside_address() const { return outside_address_; }
 
  private:
   struct Peer {
@@ -50,34 +41,17 @@ class Service {
 
   void accept(boost::asio::ip::tcp::socket socket, std::string received);
   void on_line(PeerHandle peer, std::string_view line);
-  void on_close(PeerHandle peer, ControlConnection::Closure closure, const std::string& reason);
+  void on_join(PeerHandle peer, rendezvous::Join& join);
+  void on_close(PeerHandle peer, rendezvous::Closure closure, const std::string& reason);
   void forget(PeerHandle peer);
-
-  void schedule();
-  void advance();
-  void deliver_queued();
-  void begin_attempt(const rendezvous::Start& start);
-  void deliver(rendezvous::Delivery delivery);
 
   boost::asio::io_context& io_;
   std::string token_;
-  LocalNode local_;
-  Ledger ledger_;
+  Handlers handlers_;
   store::Server store_;
-  std::unique_ptr<rendezvous::Coordinator> coordinator_;
   std::list<Peer> peers_;
   std::unordered_map<rendezvous::NodeId, PeerHandle> joined_;
-
-  std::deque<rendezvous::Delivery> queued_;
-  int attempts_begun_ = 0;
-  bool committing_ = false;
-  std::string outside_address_;  ///< By which a node on another host came in.
-
-  bool scheduled_ = false;
-  os::Timer decision_timer_;
-  os::Timer linger_timer_;
-  std::function<void()> on_deserted_;
-  os::Lifetime lifetime_;
+  std::string outside_address_;
 };
 
 }  // namespace dtrain::job

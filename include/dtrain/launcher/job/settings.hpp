@@ -5,15 +5,11 @@
 #include <vector>
 
 #include "dtrain/launcher/os/endpoint.hpp"
-#include "dtrain/launcher/rendezvous/rules.hpp"
+#include "dtrain/launcher/rendezvous/link.hpp"
 
 namespace dtrain::job {
 
-enum class Backend {
-  kStatic,   ///< Node rank 0 hosts the coordinator at the endpoint.
-  kDynamic,  ///< Whichever launcher has the endpoint's address does, or `dtrain store`.
-  kEtcd,     ///< The launchers elect one through etcd.
-};
+using rendezvous::Backend;
 
 /// How this node finds its job.
 struct Settings {
@@ -28,6 +24,9 @@ struct Settings {
   double etcd_lease_seconds = 5;
   /// The endpoint's name may not resolve yet, or may resolve to a service address that is not this host's.
   bool behind_service = false;
+  bool in_step = false;     ///< The launcher is a task of a Slurm step.
+  bool once = false;        ///< As rendezvous::Link::Setup has it.
+  bool open_store = false;  ///< A job of one node serves the host's other users too.
 };
 
 }  // namespace dtrain::job

@@ -14,6 +14,8 @@
 
 namespace dtrain::options::attachment {
 
+/// The launcher's first line.
+inline constexpr std::string_view kStartedMark = "\036dtrain-started";
 /// The run's report follows this mark, and a status that was asked for the other.
 inline constexpr std::string_view kReportMark = "\036dtrain-report ";
 inline constexpr std::string_view kStatusMark = "\036dtrain-status ";

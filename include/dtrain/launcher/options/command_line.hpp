@@ -27,6 +27,8 @@ class CommandLine {
 
   /// Gives a flag a value if it has none. `source` names where that came from, for errors.
   void set_default(std::string_view flag, std::string value, std::string source);
+  /// That source, or the variable that gave the flag its value; empty if the command line did.
+  std::string source(std::string_view flag) const;
   void remove(std::string_view flag) { values_.erase(std::string(flag)); }
 
   /// "--nnodes 3:2: " or "PET_NNODES=3:2: ", and then the complaint.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
 
 #include "dtrain/launcher/os/signals.hpp"
@@ -23,11 +24,13 @@ class JobSignals {
  private:
   void receive(int signal);
 
+  boost::asio::io_context& io_;
   std::set<int> stop_signals_;
   Handlers handlers_;
   int terminals_;
   int first_stop_ = 0;
   Timer echo_timer_;
+  std::map<int, Timer> pass_timers_;
   Signals signals_;
 };
 

@@ -51,8 +51,11 @@ class Keeper {
   /// `on_event` must not destroy the keeper.
   Keeper(boost::asio::io_context& io, std::vector<Launch> launches, std::function<void(ChildEvent)> on_event);
 
-  /// Signals a child's process group.
+  /// Signals a child's process group. Neither this nor the next two repeat a signal that Slurm or systemd has
+  /// just sent to every process.
   void signal(size_t child, int signal);
+  /// Signals one descendant.
+  void signal_process(pid_t process, int signal);
   /// Signals the descendants that have left the children's process groups.
   void signal_strays(int signal);
   /// Kills every descendant, and goes on until none is left.

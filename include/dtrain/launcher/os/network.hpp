@@ -16,6 +16,9 @@ using Address = boost::asio::ip::address;
 /// Blocks on the name service, unless `host` is a number or "localhost". Empty if it does not resolve.
 std::vector<Address> resolve(const std::string& host);
 
+/// Whether resolve() answers without the name service.
+bool is_numeric(const std::string& host);
+
 /// Whether `host` can mean nothing but this machine's loopback. A host's own name may resolve to loopback
 /// here and to its real address elsewhere, so it does not count.
 bool names_loopback(const std::string& host);

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <optional>
 
 #include "dtrain/common/unique_fd.hpp"
 
@@ -14,8 +16,9 @@ struct Pipe {
 /// Throws Error.
 Pipe open_pipe();
 
-/// Appends all that comes from `source` to a file, in a process that outlives this one.
-void copy_in_background(UniqueFd source, const std::filesystem::path& file);
+/// Appends all that comes from `source` to a file, in a process that outlives this one. The file does not grow
+/// past `limit` bytes.
+void copy_in_background(UniqueFd source, const std::filesystem::path& file, std::optional<uint64_t> limit);
 
 /// Opens /dev/null on any closed standard stream, so that no other file takes its number.
 void fill_standard_streams();

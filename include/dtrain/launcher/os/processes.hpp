@@ -18,6 +18,10 @@ struct Process {
   uint64_t start_ticks = 0;  ///< Since boot. With the pid, it names a process for good.
   std::string name;
   uint64_t ignored_signals = 0;  ///< Bit N - 1 stands for signal N.
+  uint64_t caught_signals = 0;
+
+  bool ignores(int signal) const { return (ignored_signals >> (signal - 1)) % 2 == 1; }
+  bool catches(int signal) const { return (caught_signals >> (signal - 1)) % 2 == 1; }
 };
 
 std::optional<Process> find_process(pid_t pid);
@@ -27,6 +31,12 @@ std::vector<Process> all_processes();
 
 /// The processes below `ancestor`, parents first.
 std::vector<Process> descendants(pid_t ancestor);
+
+/// The resident memory that no file backs, and that the process's end would free.
+uint64_t own_memory_bytes(pid_t pid);
+
+/// Makes a process the OOM killer's first choice, or with false, as likely a one as this process.
+void set_expendable(pid_t pid, bool expendable);
 
 /// "python upload.py (pid 4121)". Arguments past the first are left out, since they may hold secrets.
 std::string describe(const Process& process);

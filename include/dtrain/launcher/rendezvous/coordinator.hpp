@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -13,19 +14,30 @@ namespace dtrain::rendezvous {
 /// Decides who is in the job, when an attempt starts and stops, and how the job ends. It has no socket,
 /// clock or process: the caller reports events with their times, and then calls advance().
 ///
-/// An attempt starts only once every member of the one before has stopped its workers or been evicted.
+/// - An attempt starts only once every member of the one before has stopped its workers or been evicted. That
+///   holds across a change of coordinator, since the new one waits out the leases of those that it lacks.
+/// - It alone counts restarts, those for an attempt that an earlier coordinator left unfinished included.
+/// - It serves one launch. Until its first attempt, it takes on the launch of nodes that bring one.
 class Coordinator {
  public:
-  /// `id` is random; it also names the launch, unless its nodes bring a past. `host_node` is the node, if
-  /// any, whose process this coordinator lives in, and so cannot outlive.
-  explicit Coordinator(std::string id, NodeId host_node = {});
+  struct Setup {
+    std::string id;    ///< Random. It also names the launch, unless the nodes bring one.
+    NodeId host_node;  ///< The node, if any, whose process it lives in, and so cannot outlive.
+    int64_t term = 0;
+    std::string address;            ///< Its own, under the etcd backend, which makes it ask for permits.
+    bool names_successor = false;   ///< Another node can take over by listening on the same port.
+    bool predecessor_gone = false;  ///< So its node need not be waited for.
+    /// Another coordinator may have the job, and needs time to announce itself.
+    bool may_be_redundant = false;
+    JobState recorded;  ///< What etcd holds, which counts only if a node of that launch joins.
+    std::vector<Ending> endings;
+  };
+
+  Coordinator(Setup setup, double now);
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
 
-  /// Carries on from an earlier coordinator of the same job, if that came further.
-  void adopt(const Past& past, double now);
-
-  /// Anything but a Join is ignored from a node that has not joined.
+  /// Anything but a Join or an Announce is ignored from a node that has not joined.
   void receive(const NodeId& from, Up message, double now);
   /// The node has not been heard for Rules::silence. It may well be alive.
   void fell_silent(const NodeId& node, double now);
@@ -33,77 +45,119 @@ class Coordinator {
   /// The node's end of its connection was closed, so its launcher is almost surely dead.
   void disconnected(const NodeId& node, double now);
 
+  /// The state that etcd must hold before the next attempt can start, once all else is ready for it.
+  const std::optional<JobState>& proposal() const { return proposal_; }
+  /// etcd holds this proposal. That is good for one decision.
+  void permit(JobState stored) { permit_ = std::move(stored); }
+  /// While another may have been elected, it gives up the job rather than order workers to stop.
+  void set_in_doubt(bool in_doubt) { in_doubt_ = in_doubt; }
+  /// Gives up the job, to the coordinator at `address` if that is known.
+  void step_down(const std::string& address, double now);
+
   /// Makes the decisions that are due, and returns what to send, in order.
   std::vector<Delivery> advance(double now);
   /// When to call advance() if no event comes first.
   double deadline() const { return turn_.wake; }
 
   bool finished() const { return finished_; }
-  bool has_verdict() const { return verdict_.has_value(); }
-  bool knows(const NodeId& node) { return roster_.find(node) != nullptr; }
-  bool empty() const { return roster_.size() == 0; }
+  /// Every node has gone from a job that had started.
+  bool deserted() const { return roster_.size() == 0 && job_.attempts > 0; }
+  /// The other nodes that are connected and being heard.
+  int audience() const;
+  double last_silence() const { return last_silence_; }
+  /// When the running attempt last lost touch with a node that could go on under another coordinator.
+  double last_loss() const { return attempt_ ? last_loss_ : -kNever; }
+  const std::vector<Ending>& endings() const { return setup_.endings; }
   const Rules& rules() const { return rules_; }
 
  private:
   static constexpr const char* kSpareNotice = "the job has all its nodes; this one waits as a spare";
 
+  // coordinator_admission.cpp
   void admit(Join join);
-  void welcome(Node& node);
-  void on_ready(Node& node, Ready ready);
+  std::string launch_objection(const Join& join);
+  std::string newcomer_objection(const Join& join) const;
+  void adopt(const JobState& state);
+  void welcome(NodeRecord& node);
+  void send_welcome(const NodeRecord& node, Welcome::Standing standing);
+  void fix_command(const std::vector<const NodeRecord*>& founders);
 
+  // coordinator.cpp
+  void on_ready(NodeRecord& node, Ready ready);
+  void on_leave(NodeRecord& node, const Leave& leave);
   void decide();
   void drop_absent_nodes();
-  bool must_give_up_on(const Node& node);
-  void evict(Node& node, const std::string& how);
-  void dismiss_leavers();
-
-  void gather();
-  bool may_start(size_t ready);
-  void wait_for_nodes();
-  void start(const std::vector<const Node*>& nodes);
-
-  void supervise();
-  /// Whether the live attempt has to end before this node can go.
-  bool holds_up(const NodeId& node) const;
-  const Node* leaver();
-  const Node* newcomer();
-
-  void conclude();
-  std::optional<Verdict> judge(const report::Attempt& attempt, const Node* leaver);
-  void hold_against(const report::Cause& cause);
+  bool must_give_up_on(const NodeRecord& node);
+  void evict(NodeRecord& node);
+  void dismiss_nodes();
+  std::optional<std::string> successor();
+  void publish();
   void finish(Verdict verdict);
 
+  // coordinator_attempts.cpp
+  void gather();
+  bool regrouped();
+  bool may_start(size_t ready);
+  void wait_for_nodes();
+  JobState next_state(const std::vector<const NodeRecord*>& nodes) const;
+  void start(const std::vector<const NodeRecord*>& nodes);
+  void supervise();
+  void stop(Stop stop);
+  /// Whether the live attempt has to end before this node can go.
+  bool holds_up(const NodeId& node) const;
+  const NodeRecord* newcomer();
+  void conclude();
+  void judge(const std::optional<report::Cause>& cause);
+  std::set<NodeId> broken_newcomers(const report::Cause& cause) const;
+  void hold_against(const report::Cause& cause);
+
   int concluded() const { return history_.empty() ? 0 : history_.back().attempt + 1; }
-  bool restarts_left() const { return job_.restarts < rules_.max_restarts; }
-  bool enough_nodes() const {
-    return roster_.count([](auto& node) { return node.usable(); }) >= rules_.min_nodes;
-  }
+  bool restarts_left() const { return job_.restarts_left(rules_); }
+  int usable_nodes() const { return roster_.count(&NodeRecord::usable); }
+  bool enough_nodes() const { return usable_nodes() >= rules_.min_nodes; }
+  double job_seconds() const { return turn_.now - job_started_.value_or(turn_.now); }
   void notify(std::string text) { turn_.send(roster_.ids(), Notice{std::move(text)}); }
 
   Turn turn_;
-  std::string id_;
-  NodeId host_node_;
+  Setup setup_;
+  double born_;
   Rules rules_;
   Roster roster_;
-  Past job_;
+  JobState job_;
+  Update published_;
+  NodeId heir_;
   std::optional<double> job_started_;
-  std::optional<LiveAttempt> attempt_;
-  std::deque<report::Attempt> history_;  ///< The latest attempts, for nodes that join late.
-  std::string resize_note_;              ///< Set while a healthy attempt is being stopped for a newcomer.
-  std::optional<Leave> stop_request_;
-  std::optional<Verdict> verdict_;
+  std::map<int, Command> commands_by_rank_;  ///< Of a static job.
+  int attempts_elsewhere_ = 0;               ///< The most that any node has seen start.
+  bool has_started_ = false;                 ///< This coordinator has started an attempt.
   bool finished_ = false;
+
+  std::optional<LiveAttempt> attempt_;
+  enum class StopReason { kFailure, kLeave, kNewcomer } stop_reason_ = StopReason::kFailure;
+  std::string stop_note_;
+  /// The first node that cannot go until the live attempt has ended. It may be killed before then.
+  struct Departure {
+    Leave leave;
+    std::string host;
+    double time = 0;
+  };
+  std::optional<Departure> departure_;
+  std::deque<report::Attempt> history_;  ///< The latest attempts, for nodes that join late.
+  std::optional<Leave> stop_request_;
+  double last_silence_ = -kNever;
+  double last_loss_ = -kNever;
+  bool in_doubt_ = false;
 
   /// The wait for an attempt.
   struct Gathering {
     double since = 0;
     double not_before = 0;
-    double last_call = 0;  ///< How long to wait for `expected` nodes once there are enough.
-    int expected = 0;
     std::optional<double> enough_since;
     double next_notice = 0;
     std::string attendance;
   } gathering_;
+  std::optional<JobState> proposal_;
+  std::optional<JobState> permit_;
 
   std::optional<double> newcomer_since_;
   int fruitless_attempts_ = 0;

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "dtrain/launcher/rendezvous/link_test.hpp"
 #include "dtrain/launcher/rendezvous/roster.hpp"
 #include "dtrain/launcher/rendezvous/turn.hpp"
 
@@ -15,9 +16,9 @@ namespace dtrain::rendezvous {
 /// of it to stop them.
 class LiveAttempt {
  public:
-  /// Sends each of `nodes` its Start. `turn` must outlive this object.
-  LiveAttempt(Turn& turn, Rules rules, const Past& job, const std::vector<const Node*>& nodes,
-              const NodeId& host_node);
+  /// Sends each of `nodes` its Start. `job` counts this attempt. `turn` must outlive this object.
+  LiveAttempt(Turn& turn, Rules rules, const JobState& job, const std::vector<const NodeRecord*>& nodes,
+              NodeId host_node);
 
   bool has(const NodeId& node) const { return index_.contains(node); }
   /// It is a member whose workers have not all succeeded.
@@ -29,17 +30,21 @@ class LiveAttempt {
   bool any_succeeded() const { return succeeded_ > 0; }
   bool failing() const { return failures_ > 0; }
   bool stopping() const { return stop_.has_value(); }
-  bool all_stopped() const;
+  /// Whether it can be concluded. If its failure is unexplained once all have stopped, the links between its
+  /// members are tested first.
+  bool over();
   /// Once it is over: whether every rank succeeded, even if one gave cause for a Stop on the way.
   bool ended_well() const;
 
   void observe(const NodeId& node, Observed observed);
   void stalled(const Stalled& stalled);
   void query(const NodeId& asker, const Query& query);
+  LinkTest* link_test() { return link_test_ ? &*link_test_ : nullptr; }
   /// Repeats what a member may have missed while it was cut off.
   void remind(const NodeId& node);
+  void note_leave(const NodeId& node, const Leave& leave);
   /// Takes a member out. Unless it was done, `how` becomes evidence.
-  void lose(const NodeId& node, const std::string& how);
+  void lose(const NodeRecord& node, const std::string& how);
 
   /// Closes the surveys that are due. Returns a diagnosis once a failure calls for stopping.
   std::optional<report::Diagnosis> examine();
@@ -47,8 +52,12 @@ class LiveAttempt {
 
   /// Whether training got anywhere.
   bool progressed() const;
-  /// The member that holds all of these ranks.
-  std::optional<NodeId> node_holding(const std::vector<int>& ranks) const;
+  /// The members that hold these ranks.
+  std::set<NodeId> nodes_holding(const std::vector<int>& ranks) const;
+  /// It had no part in the attempt before.
+  bool is_newcomer(const NodeId& node) const { return has(node) && members_[index_.at(node)].newcomer; }
+  /// The members that the test of the links has named.
+  const std::map<NodeId, std::string>& cut_off() const { return links_.cut_off; }
   const report::Evidence& evidence() const { return evidence_; }
   report::Attempt conclude();
 
@@ -56,6 +65,7 @@ class LiveAttempt {
   struct Member {
     NodeId node;
     Start start;
+    bool newcomer = false;
     bool succeeded = false;
     bool stopped = false;
   };
@@ -74,16 +84,21 @@ class LiveAttempt {
   OpenSurvey& open_survey(Purpose purpose, bool sample);
   void close_survey(OpenSurvey& open);
   bool heard_enough(report::Confidence confidence, size_t failures);
+  void begin_link_test();
 
   Turn& turn_;
   Rules rules_;
+  NodeId host_node_;
   report::Attempt record_;
   double started_;
   std::vector<Member> members_;  ///< By node rank, as is evidence_.nodes.
   std::unordered_map<NodeId, size_t> index_;
   size_t succeeded_ = 0;
   report::Evidence evidence_;
+  bool progressed_ = false;  ///< Kept for when the evidence has gone into the report.
   std::optional<Stop> stop_;
+  std::optional<LinkTest> link_test_;
+  LinkTest::Findings links_;
 
   std::list<OpenSurvey> surveys_;
   int last_survey_ = 0;
@@ -98,6 +113,8 @@ class LiveAttempt {
   size_t failures_ = 0;
   double first_failure_ = 0;
   double last_failure_ = 0;
+  double explained_at_ = kNever;  ///< Since when a rank's own fault is known.
+  double stopped_at_ = kNever;    ///< When it was stopped for a failure.
 };
 
 }  // namespace dtrain::rendezvous

@@ -1,25 +1,25 @@
 #pragma once
 
-// What nodes and their coordinator say to each other.
+// What nodes and their coordinator say to each other. docs/protocol.md has the rules that they keep.
 //
 // A node joins, says Ready, and is told to Start. It sends Observed whenever its workers change. An attempt
-// closes with Ended, after which nodes say Ready again, or get the job's Verdict.
+// closes with Ended, after which nodes say Ready again, or get the job's Ending.
+//
+// A connection delivers in order or not at all. After an outage the node joins again, and both sides repeat
+// whatever still matters, so every message may come twice.
 
+#include <csignal>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
 
-#include "dtrain/launcher/rendezvous/rules.hpp"
-#include "dtrain/launcher/report/report.hpp"
+#include "dtrain/launcher/rendezvous/job_state.hpp"
 
 namespace dtrain::rendezvous {
 
-/// Random, and new for each launcher process.
-using NodeId = std::string;
-
-/// Opens every connection, a repeated one too.
+/// Opens every connection of a node, a repeated one too.
 struct Join {
   static constexpr auto kType = "join";
   NodeId node;
@@ -28,23 +28,22 @@ struct Join {
   std::optional<int> node_rank;
   int workers = 1;
   std::string role;
+  Command command;
+  std::string obstacle;  ///< Why it cannot run its program, if that is plain before trying.
+
+  JobState job;
+  std::optional<int> last_attempt;  ///< The latest that it had a part in.
+  int last_node_rank = 0;
+  bool busy = false;  ///< It still has workers of that attempt.
+
+  /// Where it would listen as the coordinator, filled in on arrival. Empty on the coordinator's own host.
+  std::string address;
 };
 
-/// How far the job has come, so that a new coordinator can carry on from a lost one.
-struct Past {
-  std::string launch;  ///< Random, and the same for the whole job.
-  int attempts = 0;    ///< How many have started.
-  int restarts = 0;
-  int nodes = 0;  ///< In the last attempt.
-  double seconds = 0;
-};
-
-/// The node runs no workers and could start some.
+/// The node runs no workers and, unless it is leaving, could start some.
 struct Ready {
   static constexpr auto kType = "ready";
-  std::string unhealthy;  ///< How its health check failed, if it did.
-  Past past;
-  std::optional<int> last_node_rank;
+  std::string unhealthy;                        ///< How its health check failed, if it did.
   std::optional<report::Attempt> last_attempt;  ///< Only for a coordinator that lacks it.
 };
 
@@ -72,6 +71,10 @@ struct Leave {
   int signal = 0;
   bool preempted = false;  ///< As far as one can tell, no person asked for it.
   bool whole_job = false;
+  bool in_step = false;  ///< It is a task of a Slurm step, all of whose tasks get a signal at about one time.
+
+  /// As NodeEvidence::stop_signal has it.
+  int signal_for_report() const { return preempted || signal != SIGTERM ? signal : SIGINT; }
 };
 
 /// Asks for the state of all workers, on behalf of `dtrain status`.
@@ -81,20 +84,60 @@ struct Query {
   bool stacks = false;
 };
 
+/// Answers OpenPort. The address is empty if the node cannot listen.
+struct PortOpen {
+  static constexpr auto kType = "port-open";
+  std::string address;
+};
+
+/// Answers TestLinks, for each of its addresses.
+struct LinksTested {
+  static constexpr auto kType = "links-tested";
+  std::vector<bool> reached;
+};
+
+/// From a coordinator, to an address where another may be at work on the same job.
+struct Announce {
+  static constexpr auto kType = "announce";
+  std::string job_id;
+  int64_t term = 0;
+  std::string address;  ///< If empty, it is filled in on arrival, as that of a Join is.
+};
+
 struct Refused {
   static constexpr auto kType = "refused";
   std::string reason;
+  std::string holder;  ///< Of the port, filled in on arrival if it is on the node's own host.
 };
 
-/// Answers Join, and tells an evicted node so. Unless it is a member of the running attempt, the node
-/// stops any workers that it has and then says Ready.
+/// All that a node needs in order to act rightly should the coordinator vanish. Sent whenever it changes,
+/// and before the Start, Stop or Ended that the change leads to.
+struct Update {
+  static constexpr auto kType = "update";
+  JobState job;
+  std::optional<std::string> successor;  ///< The Join::address of the nodes that are to take over.
+  bool can_shrink = false;               ///< The job would go on without any one node that fell silent.
+  bool leaving = false;                  ///< The coordinator's own node has been told to stop.
+
+  bool operator==(const Update&) const = default;
+};
+
+/// Answers Join, and tells an evicted node so.
 struct Welcome {
   static constexpr auto kType = "welcome";
-  bool member = false;
+  enum class Standing {
+    kMember,      ///< Of the running attempt.
+    kWaiting,     ///< No attempt starts until it has stopped any workers that it has, and said Ready.
+    kUncertain,   ///< The same, from a coordinator that knows only what its nodes have told it.
+    kSuperseded,  ///< The job has not waited for it. It kills any workers that it has, and says Ready.
+  };
+  Standing standing = Standing::kWaiting;
   Rules rules;
+  Update update;
   int concluded = 0;         ///< The coordinator has the reports of the attempts before this one.
   std::string coordinator;   ///< Random, and new for each coordinator.
   bool own_process = false;  ///< It is `dtrain store`, and no launcher.
+  std::string address;       ///< The node's Join::address.
 };
 
 struct Notice {
@@ -116,15 +159,17 @@ struct Seat {
 /// Repeated to a member that joins again.
 struct Start {
   static constexpr auto kType = "start";
-  Past job;  ///< With this attempt counted.
+  std::string launch;
+  int attempt = 0;
+  int restarts = 0;
+  int nodes = 0;
+  double seconds = 0;  ///< Since the job started.
   Seat seat;
   int world_size = 0;
   int first_role_rank = 0;
   int role_size = 0;
   Seat coordinator_seat;            ///< Without workers if the coordinator's host runs none.
   std::string coordinator_address;  ///< Where other hosts reach it; empty if all nodes share its host.
-
-  int attempt() const { return job.attempts - 1; }
 };
 
 /// Asks for an Observed.
@@ -140,21 +185,15 @@ struct Stop {
   bool may_go_on = false;
   std::string reason;
   std::vector<int> culprits;  ///< Ranks whose exit handlers may run to their end.
+  /// As far as it is known. It stands in the nodes' own reports if the coordinator is lost during the stop.
+  std::optional<report::Cause> cause;
+  std::string note;
 };
 
 struct Ended {
   static constexpr auto kType = "ended";
   report::Attempt attempt;
-  int restarts = 0;        ///< Spent so far, the coming one included.
   bool say_ready = false;  ///< Not when this is history for a newcomer, or the job is over.
-};
-
-/// How this node exits.
-struct Verdict {
-  static constexpr auto kType = "verdict";
-  report::Outcome outcome = report::Outcome::kFailed;
-  int exit_code = 1;
-  std::string reason;
 };
 
 struct Answer {
@@ -163,15 +202,27 @@ struct Answer {
   std::vector<report::NodeEvidence> nodes;
 };
 
-/// The coordinator's own node is leaving a job that goes on.
-struct Handover {
-  static constexpr auto kType = "handover";
-  NodeId successor;     ///< Empty if the job must wait for a replacement.
-  std::string address;  ///< The successor's; empty if it shares the coordinator's host.
+/// Asks the node to listen on a free port until its attempt has Ended.
+struct OpenPort {
+  static constexpr auto kType = "open-port";
 };
 
-using Up = std::variant<Join, Ready, Observed, Stalled, Leave, Query>;
-using Down = std::variant<Refused, Welcome, Notice, Start, Survey, Stop, Ended, Verdict, Answer, Handover>;
+struct TestLinks {
+  static constexpr auto kType = "test-links";
+  std::vector<std::string> addresses;
+};
+
+/// A coordinator's last word to the nodes of a job that goes on. It also answers a Join where there is none.
+struct Handover {
+  static constexpr auto kType = "handover";
+  std::string address;     ///< Of the coordinator that the job has now, if it is known to have one.
+  bool in_order = false;   ///< No attempt is under way, here or anywhere.
+  std::optional<report::Cause> cause;  ///< Of the failure of an attempt that it leaves unfinished.
+};
+
+using Up = std::variant<Join, Ready, Observed, Stalled, Leave, Query, PortOpen, LinksTested, Announce>;
+using Down = std::variant<Refused, Welcome, Update, Notice, Start, Survey, Stop, OpenPort, TestLinks, Ended,
+                          Verdict, Ending, Answer, Handover>;
 
 /// One line, with its newline.
 std::string encode(const Up& message);
@@ -180,8 +231,5 @@ std::string encode(const Down& message);
 /// Nothing for a line that is malformed or of an unknown type.
 std::optional<Up> decode_up(std::string_view line);
 std::optional<Down> decode_down(std::string_view line);
-
-void to_json(nlohmann::json& json, const Past& past);
-void from_json(const nlohmann::json& json, Past& past);
 
 }  // namespace dtrain::rendezvous

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -13,22 +14,32 @@ namespace dtrain::rendezvous {
 inline constexpr int kMaxNodes = 65536;
 inline constexpr int kMaxWorkersPerNode = 4096;
 
-struct Node {
+/// The coordinator's view of one node.
+struct NodeRecord {
+  enum class Activity {
+    kBusy,       ///< It may have workers that belong to no running attempt.
+    kPreparing,  ///< It has yet to say Ready.
+    kReady,
+  };
+
   Join join;
   size_t seniority = 0;
   std::optional<int> last_rank;
   std::optional<double> silent_since;
   std::optional<double> closed_since;  ///< Its connection was closed from the other side.
+  Activity activity = Activity::kPreparing;
   std::optional<Leave> leave;
-  bool ready = false;
+  std::optional<Verdict> dismissal;  ///< How it exits, once it has been told to stop or is turned away.
   std::string unhealthy;
-  int failures_caused = 0;
+  std::string suspicion;  ///< Why it is used only when the job cannot do without it.
 
+  const NodeId& id() const { return join.node; }
+  bool ready() const { return activity == Activity::kReady; }
+  bool was_member() const { return last_rank.has_value(); }
   bool reachable() const { return !silent_since && !closed_since; }
   /// It could take part in the next attempt, once it is ready.
-  bool usable() const { return reachable() && !leave && unhealthy.empty(); }
-  /// Used only when the job cannot do without it.
-  bool suspect() const { return failures_caused >= 2; }
+  bool usable() const { return reachable() && !dismissal && unhealthy.empty(); }
+  bool suspect() const { return !suspicion.empty(); }
 };
 
 /// The nodes that have joined, and which of them an attempt should use.
@@ -37,11 +48,12 @@ class Roster {
   /// Why a node that is not yet listed may not join; empty if it may.
   std::string objection(const Rules& rules, const Join& join) const;
   /// The listed node that asked for the same rank.
-  const Node* rival_of(const Join& join) const;
+  const NodeRecord* rival_of(const Join& join) const;
 
-  Node& add(Join join);
+  NodeRecord& add(Join join);
   void remove(const NodeId& id);
-  Node* find(const NodeId& id);
+  NodeRecord* find(const NodeId& id);
+  bool contains(const NodeId& id) const { return nodes_.contains(id); }
 
   auto begin() { return nodes_.begin(); }
   auto end() { return nodes_.end(); }
@@ -51,20 +63,26 @@ class Roster {
   template <typename Predicate>
   int count(Predicate predicate) const {
     int total = 0;
-    for (const auto& [id, node] : nodes_) total += predicate(node) ? 1 : 0;
+    for (const auto& [id, node] : nodes_) total += std::invoke(predicate, node) ? 1 : 0;
     return total;
   }
 
   /// The ready nodes that would form an attempt now, by node rank. May be too few.
-  std::vector<const Node*> choose(const Rules& rules) const;
+  std::vector<const NodeRecord*> choose(const Rules& rules) const;
 
   /// "2 of 4 nodes have joined (gpu-01, gpu-02); missing node ranks 2-3".
   std::string attendance(const Rules& rules) const;
 
  private:
-  std::map<NodeId, Node> nodes_;
+  std::map<NodeId, NodeRecord> nodes_;
   std::unordered_map<int, NodeId> by_wanted_rank_;
   size_t joined_ = 0;
 };
+
+/// Holds something against a node, which may make it suspect.
+void add_strike(JobState& job, NodeRecord& node, Strike::Kind kind, double seconds);
+/// Gives a node that has just joined its own strikes, and the recent ones of launchers that its host has lost.
+/// Launchers that run side by side on a host do not answer for each other.
+void inherit_strikes(JobState& job, NodeRecord& node, const Roster& roster, double seconds);
 
 }  // namespace dtrain::rendezvous

@@ -16,17 +16,22 @@ struct Delivery {
   Down message;
 };
 
-/// The coordinator's only view of the world: the time that it was last given, and what it wants done.
-struct Turn {
+/// A state machine's only view of time: what it was last told, and when it wants to be asked again.
+struct Clock {
   double now = 0;
-  double wake = kNever;  ///< When a decision is next due, if nothing happens before.
-  std::vector<Delivery> deliveries;
+  double wake = kNever;
 
   /// Whether `time` has come. If not, asks to be woken when it has.
   bool reached(double time) {
     if (now < time) wake = std::min(wake, time);
     return now >= time;
   }
+};
+
+/// The coordinator's clock, and what it wants sent.
+struct Turn : Clock {
+  std::vector<Delivery> deliveries;
+
   void send(std::vector<NodeId> to, Down message) {
     deliveries.push_back({std::move(to), std::move(message)});
   }

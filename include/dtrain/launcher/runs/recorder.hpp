@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -56,6 +57,8 @@ class Recorder {
   report::Report report_;
   int64_t loss_spacing_ = 1;
   bool writing_ = false;
+  /// Whether the latest report reached the run's folder. Only the disk's thread uses it.
+  std::shared_ptr<bool> written_ = std::make_shared<bool>();
   bool stale_ = false;
   bool warned_ = false;
   os::Timer loss_timer_;

@@ -5,6 +5,7 @@
 //   report.json        rewritten as the job goes
 //   launcher.json      which process made the run
 //   live               exists until that process has finished
+//   ended-OUTCOME-CODE in its place, if the last report could not be written
 //   control            its socket
 //   output/rank-N.log  what rank N wrote
 
@@ -55,6 +56,8 @@ struct Run {
   std::filesystem::path output_folder() const { return folder / "output"; }
   std::filesystem::path rank_log(int rank) const;
 
+  /// Needs no space on the disk. Without `report_is_whole`, the outcome is kept in a file's name.
+  void mark_finished(const report::Report& report, bool report_is_whole) const;
   Liveness liveness() const;
   bool is_live() const { return liveness() <= Liveness::kElsewhere; }
   /// Throws Error. An abandoned run's report says so, rather than "running".

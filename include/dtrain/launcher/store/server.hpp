@@ -16,6 +16,11 @@ struct Limits {
   size_t buffered_bytes = size_t{512} << 20;
 };
 
+enum class Access {
+  kAnyone,
+  kOwnUser,  ///< Processes on this host that run as this one's user, or as root.
+};
+
 /// Serves PyTorch's TCPStore protocol on the thread that runs `io`.
 class Server {
  public:
@@ -25,18 +30,21 @@ class Server {
   using ForeignHandler = std::function<void(boost::asio::ip::tcp::socket, std::string)>;
 
   /// Without a handler, foreign connections are closed.
-  explicit Server(boost::asio::io_context& io, ForeignHandler on_foreign = {}, Limits limits = {});
+  explicit Server(boost::asio::io_context& io, ForeignHandler on_foreign = {}, Limits limits = {}, Access access = Access::kAnyone);
   ~Server();
 
   /// Accepts clients from a listening socket. One server may have several.
   void serve(boost::asio::ip::tcp::acceptor acceptor);
+
+  /// Closes the listening sockets. Connections stay.
+  void stop_listening();
 
   /// Empties the store and drops its clients. Connections that have sent nothing yet are kept.
   void reset();
 
  private:
   class Impl;
-  std::shared_ptr<Impl> impl_;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace dtrain::store

@@ -1,0 +1,84 @@
+"""The launcher beside a real GPU. scripts/cuda runs these; they skip without one."""
+
+import os
+import signal
+
+import pytest
+import torch
+from harness import eventually
+
+GPUS = torch.cuda.device_count()
+
+pytestmark = pytest.mark.skipif(GPUS == 0, reason="there is no GPU, or this PyTorch was built without CUDA")
+
+# Every rank uses the first GPU, which NCCL allows only one of them.
+TRAIN = """
+    import os, sys, time
+    import torch, torch.distributed as dist
+    backend, fault = sys.argv[1:]
+    print("attempt", os.environ["DTRAIN_ATTEMPT"], "has a context:", torch.cuda.is_initialized())
+    dist.init_process_group(backend)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(8, 4).cuda())
+    last = dist.get_rank() == dist.get_world_size() - 1
+    for step in range(1_000_000):
+        failing = fault if last and step == 3 else None
+        if failing == "memory":
+            torch.empty(1 << 42, device="cuda")
+        if failing == "hang":
+            time.sleep(1000)
+        model(torch.tensor([99 if failing == "index" else 1], device="cuda")).sum().backward()
+        torch.cuda.synchronize()
+        if step == 0 and last:
+            print("stepped", os.getpid())
+"""
+
+
+def test_gpus_are_counted_as_cuda_counts_them(box):
+    show = ("--nproc-per-node", "gpu", "--no-python", "sh", "-c", "echo $WORLD_SIZE")
+    assert box.launch(*show).stdout.split() == [str(GPUS)] * GPUS
+    first = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    assert box.launch(*show, env={"CUDA_VISIBLE_DEVICES": first}).stdout.split() == ["1"]
+    assert "no GPU is visible" in box.launch(*show, env={"CUDA_VISIBLE_DEVICES": ""}, status=2).stderr
+
+
+def test_the_doctor_finds_the_gpu_and_nccl(box):
+    findings = box.run("doctor").stdout
+    assert torch.cuda.get_device_name(0) in findings
+    assert ".".join(map(str, torch.cuda.nccl.version())) in findings
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 2)])
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [("memory", "out-of-memory", "CUDA out of memory"), ("index", "exception", "device-side assert")],
+)
+def test_a_real_cuda_error_is_blamed_on_its_rank(box, backend, ranks, fault, kind, words):
+    box.launch("--nproc-per-node", ranks, box.write("train.py", TRAIN), backend, fault, status=1)
+    cause = box.report()["attempts"][0]["root_cause"]
+    assert (cause["kind"], cause["ranks"]) == (kind, [ranks - 1])
+    assert words in cause["message"] and cause["hint"]
+
+
+def test_a_hang_is_blamed_on_its_rank(box):
+    script = box.write("train.py", TRAIN)
+    box.launch("--nproc-per-node", 2, "--hang-timeout", 20, script, "gloo", "hang", status=1)
+    cause = box.report()["attempts"][0]["root_cause"]
+    assert (cause["kind"], cause["ranks"]) == ("hang", [1])
+
+
+@pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 2)])
+def test_a_spare_leaves_the_gpu_alone_and_then_trains_on_it(box, backend, ranks):
+    def has_opened_gpu(pid):
+        links = (os.readlink(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd"))
+        return any(link.startswith("/dev/nvidia") for link in links)
+
+    flags = ("--nproc-per-node", ranks, "--max-restarts", 1)
+    job = box.start("launch", *flags, box.write("train.py", TRAIN), backend, "none", env={"LOGLEVEL": "DEBUG"})
+    job.expect("the spares are ready")
+    worker = int(job.expect(r"stepped (\d+)")[0])
+    found = box.run("-f", str(box.folder / "train.py"), program="pgrep").stdout.split()
+    spares = set(map(int, found)) - {job.pid} - {each["pid"] for each in box.status()["workers"]}
+    assert len(spares) == ranks and has_opened_gpu(worker) and not any(map(has_opened_gpu, spares))
+    os.kill(worker, signal.SIGKILL)
+    assert int(job.expect(r"stepped (\d+)", 2)[1]) in spares
+    eventually(lambda: job.output.count("attempt 1 has a context: False") == ranks)
