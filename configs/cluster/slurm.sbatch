@@ -9,8 +9,19 @@
 # A preempted job goes back in the queue, and adds to its log when it resumes.
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# The engine saves on SIGUSR1. Remove this line for a script that does not handle that signal.
-#SBATCH --signal=USR1@120
+# This script gets a warning two minutes before the time limit.
+#SBATCH --signal=B:USR1@120
 
-# dtrain takes the nodes, their ranks, the address and the GPUs from Slurm.
-srun dtrain launch --max-restarts 3 "$@"
+# The engine saves on that signal. It would kill a script that has no handler for it, as Lightning has none under a
+# launcher. If yours has one, add its name to the patterns.
+case $1 in
+  *.yaml | *.yml | *.json) trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1 ;;
+  *) trap : USR1 ;;
+esac
+
+# dtrain takes the nodes, their ranks, the address and the GPUs from Slurm. The count of tasks is spelt out, since a job
+# that is submitted from within another inherits that one's.
+srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" dtrain launch --max-restarts 3 "$@" &
+step=$!
+while kill -0 $step 2>/dev/null; do wait $step; done    # The warning interrupts the wait.
+wait $step

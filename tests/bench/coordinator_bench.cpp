@@ -33,11 +33,12 @@ class Bench {
     nodes_.back().report();
     settle();
     for (WiredNode& node : nodes_) {
- node.workers.succeed();
- node.report();
- }
+      node.workers.succeed();
+      node.report();
+    }
     settle();
-    if (nodes_.front().node.verdict().value().exit_code != 0) throw std::logic_error("the job did not succeed");
+    if (nodes_.front().node.verdict().value().exit_code != 0)
+      throw std::logic_error("the job did not succeed");
     return std::chrono::duration<double>(spent_).count();
   }
 

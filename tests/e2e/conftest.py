@@ -1,5 +1,8 @@
+import os
+from pathlib import Path
+
 import pytest
-from harness import Sandbox
+from harness import Sandbox, eventually
 from nodes import Cluster
 
 
@@ -15,3 +18,24 @@ def cluster(tmp_path):
     nodes = Cluster(tmp_path)
     yield nodes
     nodes.close()
+
+
+@pytest.fixture
+def memory_limit(box):
+    """Makes a cgroup of so many MiB below this one, and returns the options that start a program in it."""
+    groups = (line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines())
+    own = next((path for _, controller, path in groups if controller == "memory"), None)
+    folder = Path(f"/sys/fs/cgroup/memory{own}/dtrain-test-{os.getpid()}")
+    try:
+        folder.mkdir()
+    except OSError:
+        pytest.skip("needs root and cgroup v1")
+
+    def limit(megabytes):
+        (folder / "memory.limit_in_bytes").write_text(str(megabytes << 20))
+        return {"preexec_fn": lambda: (folder / "cgroup.procs").write_text("0")}
+
+    yield limit
+    box.close()
+    eventually(lambda: not (folder / "cgroup.procs").read_text())
+    folder.rmdir()

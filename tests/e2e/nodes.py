@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -23,6 +24,23 @@ wait
 """
 
 
+# The same, but SIGTERM makes it write $1/ATTEMPT-RANK, as a handler would a checkpoint. It then goes on saving
+# for as long as $1/slow exists.
+SAVER = IDLER.replace(
+    "sleep 1000",
+    'trap \'echo saving; touch "$1/$DTRAIN_ATTEMPT-$RANK"; while test -e "$1/slow"; do sleep 0.05; done; exit 0\' TERM\nsleep 1000',
+)
+
+QUICK_SILENCE = ("--rdzv-conf", "keep_alive_interval=1,keep_alive_max_attempt=2")
+
+
+def finish(*nodes):
+    """Lets the idle workers of these nodes succeed."""
+    for node in nodes:
+        node.signal(signal.SIGUSR1)
+    assert [node.wait() for node in nodes] == [0] * len(nodes)
+
+
 class Node:
     """One launcher, with a home of its own. `prefix` is a command that runs it somewhere else."""
 
@@ -30,6 +48,7 @@ class Node:
         folder.mkdir()
         self.box = Sandbox(folder)
         self.box.write("idle.sh", IDLER)
+        self.box.write("save.sh", SAVER)
         program, *arguments = *prefix, DTRAIN, "launch", *flags
         self.job = self.box.start(*arguments, program=program, env=env)
         self.expect, self.signal, self.wait = self.job.expect, self.job.signal, self.job.wait
@@ -43,6 +62,10 @@ class Node:
     def causes(self):
         causes = (attempt["root_cause"] for attempt in self.box.report()["attempts"])
         return [cause and (cause["kind"], cause["ranks"]) for cause in causes]
+
+    def says(self, phrase):
+        """Whether it has, however the summary has wrapped it."""
+        return phrase in " ".join(self.job.output.split())
 
     def summary(self):
         return re.search(r"(?s)  Root cause.*(?=  More)", self.job.output)[0]
@@ -165,6 +188,15 @@ class Network:
 
     def heal(self, host):
         self._ip(-1, f"link set port{host} master switch")
+
+    def drop(self, host, *rules):
+        """Drops the packets to the host that match any of these nftables expressions, and no others."""
+        if not shutil.which("nft", path=SEARCH_PATH):
+            pytest.skip("not installed: nft")
+        body = "".join(f"iifname fabric {rule} drop\n" for rule in rules)
+        script = f"flush ruleset\ntable inet test {{\nchain in {{\ntype filter hook input priority 0\n{body}}}\n}}\n"
+        command = [*self.on(host), "nft", "-f", "-"]
+        subprocess.run(command, input=script, text=True, env={"PATH": SEARCH_PATH}, check=True)
 
     def _ip(self, host, command):
         subprocess.run(["ip", "-n", self._names[host + 1], *command.split()], check=True)

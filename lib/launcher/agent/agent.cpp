@@ -109,8 +109,9 @@ void Agent::perform(NodeAction action) {
                  [&](OpenPort&) { open_port(); },
                  [&](TestLinks& order) {
                    if (!link_tester_) return;
-                   link_tester_->test(order.addresses,
-                                      [this](std::vector<bool> reached) { node().pass_on(LinksTested{std::move(reached)}); });
+                   link_tester_->test(order.addresses, [this](std::vector<bool> reached) {
+                     node().pass_on(LinksTested{std::move(reached)});
+                   });
                  },
                  [&](Answer& answer) {
                    if (auto query = queries_.extract(answer.id)) query.mapped()(std::move(answer.nodes));
@@ -118,7 +119,8 @@ void Agent::perform(NodeAction action) {
                  [&](Record& order) { record(std::move(order.attempt)); },
                  [&](Say& say) {
                    if (say.level == Say::Level::kJobNews && !speaks_for_job_) return;
-                   log::write(say.level == Say::Level::kWarning ? log::Level::kWarning : log::Level::kInfo, say.text);
+                   log::write(say.level == Say::Level::kWarning ? log::Level::kWarning : log::Level::kInfo,
+                              say.text);
                  },
                  [&](Exit& exit) {
                    transport_.close();

@@ -102,11 +102,14 @@ std::string Spares::obstacle() const {
 
 /// The engine's spare loads the model and the data, and takes a step, as a worker does.
 uint64_t Spares::size_bytes() const {
-  return for_engine_ ? std::max(kBytesPerSpare, os::own_memory_bytes(engine_worker_)) : kBytesPerSpare * lessons_.size();
+  return for_engine_ ? std::max(kBytesPerSpare, os::own_memory_bytes(engine_worker_))
+                     : kBytesPerSpare * lessons_.size();
 }
 
 /// What must stay free beside the spares, for the job to grow in.
-uint64_t Spares::reserve_bytes() const { return std::max(size_bytes(), resources_->memory_limit_bytes() / 20); }
+uint64_t Spares::reserve_bytes() const {
+  return std::max(size_bytes(), resources_->memory_limit_bytes() / 20);
+}
 
 void Spares::watch_memory() {
   if (waiting_.empty()) return;
@@ -158,10 +161,12 @@ void Spares::load() {
   }
   for (const auto& spare : waiting_) {
     spare->watch({.on_change = [this, &each = *spare] { on_spare_change(each); },
- .on_message = [this](const channel::Up& message) {
-      if (!std::holds_alternative<channel::SpareReady>(message)) return;
-      if (std::ranges::all_of(waiting_, &Worker::is_ready_spare)) log::debug("the spares are ready");
-    }});
+                  .on_message =
+                      [this](const channel::Up& message) {
+                        if (!std::holds_alternative<channel::SpareReady>(message)) return;
+                        if (std::ranges::all_of(waiting_, &Worker::is_ready_spare))
+                          log::debug("the spares are ready");
+                      }});
   }
   watch_memory();
 }

@@ -86,7 +86,7 @@ Workers Worker::spawn(boost::asio::io_context& io, const options::Settings& sett
   }
   if (obstacle.empty() && !launches.empty()) {
     siblings->keeper.emplace(io, std::move(launches),
-                          [self = siblings.get()](const auto& event) { self->deliver(event); });
+                             [self = siblings.get()](const auto& event) { self->deliver(event); });
   }
   return workers;
 }
@@ -145,7 +145,8 @@ std::vector<pid_t> Worker::rank_processes(int signal) {
   if (seen_.pid == 0) return {};
   std::vector<os::Process> family = os::descendants(seen_.pid);
   const WorkerChannel::Peer* peer = channel_.peer();
-  if (peer != nullptr && (peer->pid == seen_.pid || std::ranges::count(family, peer->pid, &os::Process::pid) > 0)) {
+  if (peer != nullptr &&
+      (peer->pid == seen_.pid || std::ranges::count(family, peer->pid, &os::Process::pid) > 0)) {
     return {peer->pid};
   }
   family.insert(family.begin(), os::find_process(seen_.pid).value_or(os::Process{}));
@@ -318,9 +319,9 @@ void Worker::on_message(channel::Up message, pid_t sender) {
                  [&](channel::Progress& progress) { seen_.progress = progress; },
                  [&](channel::SpareReady&) {
                    if (state_ == State::kLoadingSpare) state_ = State::kSpare;
- if (state_ != State::kLoadingRank) return;
- state_ = State::kWorking;
- channel_.send(start_);
+                   if (state_ != State::kLoadingRank) return;
+                   state_ = State::kWorking;
+                   channel_.send(start_);
                  },
                  [&](channel::Halted&) {
                    if (state_ == State::kWorking) state_ = State::kHalted;

@@ -76,7 +76,8 @@ std::vector<std::string> numbers_in(std::string_view ranges) {
         numbers.size() + (*to - *from) >= rendezvous::kMaxNodes) {
       return {};
     }
-    for (uint64_t each = *from; each <= *to; ++each) numbers.push_back(fmt::format("{:0{}}", each, first.size()));
+    for (uint64_t each = *from; each <= *to; ++each)
+      numbers.push_back(fmt::format("{:0{}}", each, first.size()));
   }
   return numbers;
 }
@@ -85,19 +86,29 @@ std::string command_line_of(pid_t process) {
   return read_file(fmt::format("/proc/{}/cmdline", process), 4096).value_or("");
 }
 
-bool runs_batch_script(pid_t task) {
+/// A batch script, or salloc's own shell.
+bool runs_outside_steps(pid_t task) {
   // "slurmstepd: [4121.batch]". It is out of sight in a container, and where /proc hides others' processes.
   for (auto above = os::find_process(::getppid()); above; above = os::find_process(above->parent)) {
-    if (above->name == "slurmstepd") return contains(command_line_of(above->pid), ".batch]");
+    if (above->name != "slurmstepd") continue;
+    const std::string title = command_line_of(above->pid);
+    return contains(title, ".batch]") || contains(title, ".interactive]");
   }
   return contains(command_line_of(task), "/slurm_script");
 }
 
-/// A shell under `srun --pty` or salloc is one person's terminal.
-bool runs_terminal(pid_t task) {
+/// A shell under `srun --pty` or salloc is one person's terminal. A script there runs on every node, as
+/// usual.
+bool runs_terminal(pid_t task, int tasks) {
   std::error_code unseen;
   const std::string input = std::filesystem::read_symlink(fmt::format("/proc/{}/fd/0", task), unseen);
-  return task != ::getpid() && (unseen ? ::isatty(STDIN_FILENO) == 1 : input.starts_with("/dev/pts/"));
+  if (unseen) return ::isatty(STDIN_FILENO) == 1;
+  const std::string command = command_line_of(task);
+  const auto arguments = split(command, '\0');
+  const auto is_operand = [](std::string_view word) { return !word.empty() && !word.starts_with('-'); };
+  const bool scripted = !arguments.empty() && arguments.front().ends_with("sh") &&
+                        std::any_of(arguments.begin() + 1, arguments.end(), is_operand);
+  return input.starts_with("/dev/pts/") && (tasks == 1 || (task != ::getpid() && !scripted));
 }
 
 }  // namespace
@@ -115,7 +126,8 @@ std::vector<std::string> slurm_nodes(std::string_view list) {
       }
       if (parts.empty() || nodes.size() + names.size() * parts.size() > rendezvous::kMaxNodes ||
           names.back().size() + parts.back().size() > kLongestName) {
-        throw UsageError("SLURM_STEP_NODELIST={:.200}: it is not a list of at most {} nodes", list, rendezvous::kMaxNodes);
+        throw UsageError("SLURM_STEP_NODELIST={:.200}: it is not a list of at most {} nodes", list,
+                         rendezvous::kMaxNodes);
       }
       for (const std::string& start : std::exchange(names, {})) {
         for (const std::string& part : parts) names.push_back(start + part);
@@ -131,8 +143,11 @@ bool is_slurm_task(const os::Environment& environment) {
   if (!lookup(environment, "SLURM_STEP_NODELIST")) return false;
   const int nodes = number(environment, "SLURM_STEP_NUM_NODES", 1);
   const pid_t task = number(environment, "SLURM_TASK_PID", 0);
-  const bool fits_job = nodes <= number(environment, "SLURM_JOB_NUM_NODES", nodes) || environment.contains("SLURM_HET_SIZE");
-  return fits_job && !runs_batch_script(task) && !(environment.contains("SLURM_PTY_PORT") && runs_terminal(task));
+  const bool fits_job =
+      nodes <= number(environment, "SLURM_JOB_NUM_NODES", nodes) || environment.contains("SLURM_HET_SIZE");
+  return fits_job && !runs_outside_steps(task) &&
+         !(environment.contains("SLURM_PTY_PORT") &&
+           runs_terminal(task, number(environment, "SLURM_STEP_NUM_TASKS", nodes)));
 }
 
 void apply_slurm(CommandLine& line, const os::Environment& environment) {
@@ -163,7 +178,8 @@ void apply_slurm(CommandLine& line, const os::Environment& environment) {
                                number(environment, "SLURM_STEP_ID", 0)),
                    "SLURM_JOB_ID");
   if (!chooses_endpoint) return;
-  if (chooses_address) line.set_default("master-addr", address_of(names.front(), environment), "SLURM_STEP_NODELIST");
+  if (chooses_address)
+    line.set_default("master-addr", address_of(names.front(), environment), "SLURM_STEP_NODELIST");
   line.set_default("master-port", std::to_string(port_for(environment)), "SLURM_JOB_ID");
   if (!is_static(line)) {
     line.set_default("rdzv-endpoint",

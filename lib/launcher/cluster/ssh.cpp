@@ -59,7 +59,8 @@ bool tells_of_drop(std::string_view text) {
 struct Session {
   enum class State { kWaiting, kLoggingIn, kBackingOff, kRunning, kEnded };
 
-  Session(boost::asio::io_context& io, const RemoteLaunch& launch) : plan(launch), host(launch.host), retry(io) {}
+  Session(boost::asio::io_context& io, const RemoteLaunch& launch)
+      : plan(launch), host(launch.host), retry(io) {}
 
   const RemoteLaunch& plan;
   const std::string& host;
@@ -155,8 +156,8 @@ class Driver {
         .set_route({.outlet = &console_.err(),
                     .intercept = [this, &session](std::string& text) { intercept(session, text); }});
     std::vector<os::Launch> launches;
-    launches.push_back({plan.command.front(), plan.command, environment_, UniqueFd(input[1]), std::move(out.writer),
-                        std::move(err.writer)});
+    launches.push_back({plan.command.front(), plan.command, environment_, UniqueFd(input[1]),
+                        std::move(out.writer), std::move(err.writer)});
     session.keeper.emplace(io_, std::move(launches),
                            [this, &session](const os::ChildEvent& event) { on_event(session, event); });
   }
@@ -208,12 +209,11 @@ class Driver {
 
   void stop(const attachment::Order& order) {
     order_all(order);
-    deadline_.set(kLastWaitSeconds + (stop_signal_ == 0 ? shutdown_timeout_ : 0),
-                  [this] {
-                    for (Session& session : sessions_) {
-                      if (session.keeper) session.keeper->kill_all();
-                    }
-                  });
+    deadline_.set(kLastWaitSeconds + (stop_signal_ == 0 ? shutdown_timeout_ : 0), [this] {
+      for (Session& session : sessions_) {
+        if (session.keeper) session.keeper->kill_all();
+      }
+    });
     if (stop_signal_ == 0) stop_signal_ = order.signal;
     for (Session& session : sessions_) {
       if (session.state != State::kWaiting && session.state != State::kBackingOff) continue;
@@ -226,7 +226,8 @@ class Driver {
   /// Returns whether the host will be tried again.
   bool back_off(Session& session) {
     if (session.held.empty() || session.tries == kMostTries || stop_signal_ != 0) return false;
-    logins_ = std::exchange(dropped_, true) ? std::max<size_t>(std::min(logins_, kFirstLogins + 1) - 1, 1) : kFirstLogins;
+    logins_ = std::exchange(dropped_, true) ? std::max<size_t>(std::min(logins_, kFirstLogins + 1) - 1, 1)
+                                            : kFirstLogins;
     session.state = State::kBackingOff;
     session.retry.set(std::ldexp(kFirstRetrySeconds, session.tries - 1), [this, &session] {
       session.state = State::kWaiting;

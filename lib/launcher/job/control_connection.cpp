@@ -52,7 +52,11 @@ bool equal_in_constant_time(std::string_view left, std::string_view right) {
 
 ControlConnection::ControlConnection(boost::asio::io_context& io, tcp::socket socket, End end,
                                      std::string token)
-    : end_(end), token_(std::move(token)), own_nonce_(random_hex(32)), timer_(io), created_(monotonic_seconds()) {
+    : end_(end),
+      token_(std::move(token)),
+      own_nonce_(random_hex(32)),
+      timer_(io),
+      created_(monotonic_seconds()) {
   boost::system::error_code ignored;  // A socket that is already dead shows it on the first read.
   local_ = unmapped(socket.local_endpoint(ignored));
   remote_ = unmapped(socket.remote_endpoint(ignored));

@@ -39,8 +39,9 @@ std::string unpack(const std::string& text) {
 }
 
 json condition_that(const std::string& key, const std::string& value) {
-  return value.empty() ? json{{"key", key}, {"target", "CREATE"}, {"result", "EQUAL"}, {"create_revision", "0"}}
-                       : json{{"key", key}, {"target", "VALUE"}, {"result", "EQUAL"}, {"value", pack(value)}};
+  return value.empty()
+             ? json{{"key", key}, {"target", "CREATE"}, {"result", "EQUAL"}, {"create_revision", "0"}}
+             : json{{"key", key}, {"target", "VALUE"}, {"result", "EQUAL"}, {"value", pack(value)}};
 }
 
 }  // namespace
@@ -66,8 +67,9 @@ EtcdReply EtcdClient::transact(const EtcdCall& call) {
   for (const auto& [key, value] : call.writes) {
     const std::string packed = pack(prefix_ + key);
     request["success"].push_back(
-        value.empty() ? json{{"request_delete_range", {{"key", packed}}}}
-                      : json{{"request_put", {{"key", packed}, {"value", pack(value)}, {"lease", call.lease}}}});
+        value.empty()
+            ? json{{"request_delete_range", {{"key", packed}}}}
+            : json{{"request_put", {{"key", packed}, {"value", pack(value)}, {"lease", call.lease}}}});
   }
   for (const std::string& key : call.reads) {
     for (const char* branch : {"success", "failure"}) {
@@ -97,7 +99,7 @@ nlohmann::json EtcdClient::post(std::string_view path, const nlohmann::json& req
 }
 
 nlohmann::json EtcdClient::post_to(const os::Endpoint& endpoint, std::string_view path,
-                                    const std::string& body) {
+                                   const std::string& body) {
   std::vector<tcp::endpoint> addresses;
   for (const os::Address& address : os::resolve(endpoint.host)) {
     addresses.emplace_back(address, endpoint.port);

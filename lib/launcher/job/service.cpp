@@ -23,7 +23,10 @@ Service::Service(boost::asio::io_context& io, std::string token, store::Access a
       token_(std::move(token)),
       handlers_(std::move(handlers)),
       store_(
-          io, [this](tcp::socket socket, std::string received) { accept(std::move(socket), std::move(received)); },
+          io,
+          [this](tcp::socket socket, std::string received) {
+            accept(std::move(socket), std::move(received));
+          },
           {}, access) {}
 
 void Service::listen(std::vector<tcp::acceptor> acceptors) {
@@ -74,7 +77,8 @@ void Service::on_join(PeerHandle peer, rendezvous::Join& join) {
   joined_[peer->node] = peer;
   const auto ours = peer->connection->local().address();
   const auto theirs = peer->connection->remote().address();
-  if (!ours.is_loopback() && (outside_address_.empty() || theirs != ours)) outside_address_ = ours.to_string();
+  if (!ours.is_loopback() && (outside_address_.empty() || theirs != ours))
+    outside_address_ = ours.to_string();
   if (!theirs.is_loopback() && theirs != ours) join.address = address_of_peer(*peer->connection);
 }
 

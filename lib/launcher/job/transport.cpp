@@ -15,7 +15,8 @@ using boost::asio::ip::tcp;
 constexpr double kConnectSeconds = 3;
 
 store::Access access_for(const Settings& settings) {
-  const bool is_private = settings.rules.max_nodes == 1 && !settings.open_store && settings.backend != Backend::kEtcd;
+  const bool is_private =
+      settings.rules.max_nodes == 1 && !settings.open_store && settings.backend != Backend::kEtcd;
   return is_private ? store::Access::kOwnUser : store::Access::kAnyone;
 }
 
@@ -31,41 +32,42 @@ Transport::Transport(boost::asio::io_context& io, Settings settings, std::functi
       names_(io),
       record_(io) {
   if (settings_.backend == Backend::kEtcd) {
-    etcd_ = std::make_shared<EtcdClient>(settings_.endpoints,
-                                         fmt::format("{}/{}/", settings_.etcd_prefix, settings_.rules.job_id));
+    etcd_ = std::make_shared<EtcdClient>(
+        settings_.endpoints, fmt::format("{}/{}/", settings_.etcd_prefix, settings_.rules.job_id));
   }
 }
 
 void Transport::perform(LinkAction action) {
-  std::visit(Overloaded{
-                 [&](Dial& order) { dial(order); },
-                 [&](Send& order) {
-                   if (const auto call = calls_.find(order.connection); call != calls_.end()) {
-                     call->second.connection->send(std::make_shared<const std::string>(encode(order.message)));
-                   }
-                 },
-                 [&](Close& order) { calls_.erase(order.connection); },
-                 [&](Listen& order) { listen(order); },
-                 [&](StopListening&) { service_.stop_listening(); },
-                 [&](ResetStore&) {
-                   service_.reset_store();
-                   local_ = remote_ = {boost::asio::ip::address_v4::loopback(), port_};
-                 },
-                 [&](Delivery& delivery) { service_.deliver(std::move(delivery)); },
-                 [&](EtcdCall& call) {
-                   record_.ask([etcd = etcd_, call = std::move(call)] { return etcd->make(call); },
-                               [this](EtcdReply reply) { link_().on_etcd(std::move(reply)); });
-                 },
-                 [&](ReadEndings&) {
-                   record_.ask(load_endings,
-                               [this](std::vector<Ending> endings) { link_().on_endings(std::move(endings)); });
-                 },
-                 [&](WriteEnding& order) {
-                   record_.run([ending = std::move(order.ending)] { save_ending(ending); });
-                   record_.then([this] { link_().on_ending_written(); });
-                 },
-             },
-             action);
+  std::visit(
+      Overloaded{
+          [&](Dial& order) { dial(order); },
+          [&](Send& order) {
+            if (const auto call = calls_.find(order.connection); call != calls_.end()) {
+              call->second.connection->send(std::make_shared<const std::string>(encode(order.message)));
+            }
+          },
+          [&](Close& order) { calls_.erase(order.connection); },
+          [&](Listen& order) { listen(order); },
+          [&](StopListening&) { service_.stop_listening(); },
+          [&](ResetStore&) {
+            service_.reset_store();
+            local_ = remote_ = {boost::asio::ip::address_v4::loopback(), port_};
+          },
+          [&](Delivery& delivery) { service_.deliver(std::move(delivery)); },
+          [&](EtcdCall& call) {
+            record_.ask([etcd = etcd_, call = std::move(call)] { return etcd->make(call); },
+                        [this](EtcdReply reply) { link_().on_etcd(std::move(reply)); });
+          },
+          [&](ReadEndings&) {
+            record_.ask(load_endings,
+                        [this](std::vector<Ending> endings) { link_().on_endings(std::move(endings)); });
+          },
+          [&](WriteEnding& order) {
+            record_.run([ending = std::move(order.ending)] { save_ending(ending); });
+            record_.then([this] { link_().on_ending_written(); });
+          },
+      },
+      action);
 }
 
 void Transport::close() {
@@ -148,7 +150,8 @@ void Transport::on_line(ConnectionId id, std::string_view line) {
   } else if (std::holds_alternative<Start>(*message) && id == link_().connection()) {
     local_ = connection.local();
     remote_ = connection.remote();
-  } else if (auto* refused = std::get_if<Refused>(&*message); refused && os::is_local(connection.remote().address())) {
+  } else if (auto* refused = std::get_if<Refused>(&*message);
+             refused && os::is_local(connection.remote().address())) {
     refused->holder = os::port_holder(connection.remote().port());
   }
   link_().receive(id, std::move(*message));
@@ -161,7 +164,8 @@ void Transport::on_closed(ConnectionId id, Closure closure, const std::string& r
 
 void Transport::listen(const Listen& order) {
   const auto open = [this, order](const Addresses& resolved) {
-    Link::Listening result{.at_endpoint = settings_.backend != Backend::kEtcd && owns_endpoint(settings_, resolved)};
+    Link::Listening result{.at_endpoint =
+                               settings_.backend != Backend::kEtcd && owns_endpoint(settings_, resolved)};
     try {
       auto acceptors = result.at_endpoint || !order.only_at_endpoint ? open_port(io_, settings_, resolved)
                                                                      : std::vector<tcp::acceptor>();

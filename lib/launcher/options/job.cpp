@@ -133,8 +133,9 @@ void read_conf(const CommandLine& line, job::Settings& job) {
   if (job.backend == Backend::kEtcd) {
     if (conf.take("protocol").value_or("http") != "http") {
       throw conf.error(
-          "dtrain reaches etcd only by protocol=http. For TLS, point it at a local tunnel, such as "
-          "`socat TCP-LISTEN:2379,bind=127.0.0.1,fork,reuseaddr OPENSSL:HOST:2379,cafile=CA.pem`.");
+          "dtrain reaches etcd only by protocol=http. For TLS, point it at a local tunnel, such as socat's, "
+          "and give "
+          "--local-addr. docs/clusters.md has the command.");
     }
     job.etcd_prefix = conf.take("etcd_prefix").value_or("/dtrain");
     job.etcd_lease_seconds = std::max(2.0, conf.take_number("lease_ttl").value_or(job.etcd_lease_seconds));
@@ -148,8 +149,8 @@ job::Settings read_job(const CommandLine& line, const os::Environment& environme
   job::Settings job{.local_address = line.text("local-addr"),
                     .token = os::lookup(environment, "DTRAIN_TOKEN").value_or(""),
                     .behind_service = environment.contains("KUBERNETES_SERVICE_HOST"),
- .in_step = environment.contains("SLURM_STEP_NODELIST"),
- .open_store = line.has("open-store")};
+                    .in_step = environment.contains("SLURM_STEP_NODELIST"),
+                    .open_store = line.has("open-store")};
   rendezvous::Rules& rules = job.rules;
   read_node_counts(line, rules);
   rules.max_restarts = line.integer("max-restarts", 0, 0, std::numeric_limits<int>::max());

@@ -96,7 +96,8 @@ Program read_program(const CommandLine& line, os::Environment& environment) {
   program.arguments.insert(program.arguments.end(), line.program().begin() + 1, line.program().end());
   program.executable = os::find_program(program.arguments.front(), environment).value_or("");
   if (program.obstacle.empty() && program.executable.empty()) {
-    program.obstacle = fmt::format("cannot run {0}: it is not on PATH. Give its path, such as ./{0}.", program.arguments[0]);
+    program.obstacle =
+        fmt::format("cannot run {0}: it is not on PATH. Give its path, such as ./{0}.", program.arguments[0]);
   } else if (program.obstacle.empty() && ::access(program.executable.c_str(), F_OK) != 0) {
     program.obstacle = fmt::format("cannot run {}: {}. Check the path.", program.executable, error_text());
   }

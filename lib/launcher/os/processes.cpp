@@ -34,7 +34,7 @@ std::optional<Process> find_process(pid_t pid) {
                  .start_ticks = parse_number<uint64_t>(fields[kStartTime]).value_or(0),
                  .name = stat.substr(open + 1, close - open - 1),
                  .ignored_signals = parse_number<uint64_t>(fields[kIgnoredSignals]).value_or(0),
- .caught_signals = parse_number<uint64_t>(fields[kCaughtSignals]).value_or(0)};
+                 .caught_signals = parse_number<uint64_t>(fields[kCaughtSignals]).value_or(0)};
 }
 
 std::vector<Process> all_processes() {

@@ -40,7 +40,8 @@ std::optional<Owner> ask_kernel(const tcp::endpoint& own, const tcp::endpoint& p
     nlmsghdr header;
     inet_diag_req_v2 body;
   } request{};
-  request.header = {.nlmsg_len = sizeof request, .nlmsg_type = SOCK_DIAG_BY_FAMILY, .nlmsg_flags = NLM_F_REQUEST};
+  request.header = {
+      .nlmsg_len = sizeof request, .nlmsg_type = SOCK_DIAG_BY_FAMILY, .nlmsg_flags = NLM_F_REQUEST};
   request.body = {.sdiag_family = static_cast<uint8_t>(peer.protocol().family()),
                   .sdiag_protocol = IPPROTO_TCP,
                   .idiag_states = ~0U,
@@ -78,7 +79,8 @@ Owner search_tables(const tcp::endpoint& own, const tcp::endpoint& peer) {
     for (const std::string_view row : split(rows, '\n')) {
       const auto fields = words(row);
       if (fields.size() > kInode && is(fields[1], peer) && is(fields[2], own)) {
-        return {parse_number<uid_t>(fields[kUser]).value_or(-1), parse_number<uint64_t>(fields[kInode]).value_or(0)};
+        return {parse_number<uid_t>(fields[kUser]).value_or(-1),
+                parse_number<uint64_t>(fields[kInode]).value_or(0)};
       }
     }
   }

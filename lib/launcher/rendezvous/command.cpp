@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cctype>
 
+#include <boost/hash2/sha2.hpp>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <boost/hash2/sha2.hpp>
 
 namespace dtrain::rendezvous {
 namespace {

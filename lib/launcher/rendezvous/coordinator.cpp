@@ -119,7 +119,8 @@ std::vector<Delivery> Coordinator::advance(double now) {
   turn_.now = now;
   turn_.wake = kNever;
   if (!finished_ && turn_.reached(next_decision_)) {
-    next_decision_ = now + kDecisionSecondsPerNode * static_cast<double>(std::max<size_t>(roster_.size(), 1) - 1);
+    next_decision_ =
+        now + kDecisionSecondsPerNode * static_cast<double>(std::max<size_t>(roster_.size(), 1) - 1);
     decide();
   }
   return std::exchange(turn_.deliveries, {});
@@ -161,7 +162,8 @@ bool Coordinator::must_give_up_on(const NodeRecord& node) {
 
 void Coordinator::evict(NodeRecord& node) {
   if (attempt_->needs(node.id()) && !node.leave) {
-    add_strike(job_, node, node.closed_since ? Strike::Kind::kFailure : Strike::Kind::kSilence, job_seconds());
+    add_strike(job_, node, node.closed_since ? Strike::Kind::kFailure : Strike::Kind::kSilence,
+               job_seconds());
   }
   attempt_->lose(node, node.closed_since ? "its launcher died" : "it stopped answering");
   node.last_rank.reset();
@@ -204,7 +206,9 @@ std::optional<std::string> Coordinator::successor() {
   // Two nodes must never both take themselves for the successor. So one keeps that part until it has gone, or
   // has been silent for longer than its lease, without which it does not take over.
   const NodeRecord* heir = roster_.find(heir_);
-  const auto other = [this](const NodeRecord& node) { return node.usable() && node.id() != setup_.host_node; };
+  const auto other = [this](const NodeRecord& node) {
+    return node.usable() && node.id() != setup_.host_node;
+  };
   if (heir == nullptr || !heir->reachable()) {
     heir = nullptr;
     for (const auto& [id, node] : roster_) {
@@ -236,8 +240,9 @@ void Coordinator::step_down(const std::string& address, double now) {
   if (attempt_) {
     // Having lost every other node, it has more likely been cut off itself.
     if (audience() > 0) handover.cause = report::diagnose(attempt_->evidence()).root_cause;
-    const bool whole = roster_.count([this](auto& node) { return attempt_->has(node.id()) && node.reachable(); }) ==
-                       job_.nodes;
+    const bool whole = roster_.count([this](auto& node) {
+      return attempt_->has(node.id()) && node.reachable();
+    }) == job_.nodes;
     if (whole && !handover.cause && job_.sequel == Sequel::kRestart) job_.sequel = Sequel::kFreeRestart;
   }
   setup_.names_successor = false;

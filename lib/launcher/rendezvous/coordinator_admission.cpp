@@ -15,7 +15,8 @@ namespace {
 constexpr double kFirstNoticeSeconds = 1;
 
 std::string replaced_by(const std::string& host, const std::string& difference) {
-  return fmt::format("it belongs to a later launch, whose command line on {} differs in {}", host, difference);
+  return fmt::format("it belongs to a later launch, whose command line on {} differs in {}", host,
+                     difference);
 }
 
 }  // namespace
@@ -72,7 +73,8 @@ std::string Coordinator::launch_objection(const Join& join) {
   }
   if (theirs.launch.empty()) return {};
 
-  // The node has outlived its coordinator. Either this one's launchers are replacements, or the node is stale.
+  // The node has outlived its coordinator. Either this one's launchers are replacements, or the node is
+  // stale.
   const NodeRecord* host = roster_.find(setup_.host_node);
   if (host != nullptr && host->join.job.launch != theirs.launch && host->join.command != join.command &&
       !theirs.host_command.words.empty() && (rules_.fixed_ranks || theirs.attempts == 0)) {
@@ -90,7 +92,8 @@ std::string Coordinator::launch_objection(const Join& join) {
 std::string Coordinator::newcomer_objection(const Join& join) const {
   // Words in which the first nodes differed are each node's own. In a static job they go with the rank.
   const auto own = commands_by_rank_.find(join.node_rank.value_or(-1));
-  const std::string difference = (own != commands_by_rank_.end() ? own->second : job_.command).mismatch(join.command);
+  const std::string difference =
+      (own != commands_by_rank_.end() ? own->second : job_.command).mismatch(join.command);
   if (difference.empty()) return {};
   return fmt::format(
       "its job is under way with another command line, and this node's differs in {}. Give this node the "
@@ -167,9 +170,10 @@ void Coordinator::fix_command(const std::vector<const NodeRecord*>& founders) {
     job_.command.widen(node.join.command);
     if (differing++ > 0) continue;
     const auto place = std::ranges::find(founders, &node);
-    example = fmt::format("{} ({}) differs from node 0 ({}) in {}",
-                          place == founders.end() ? "a spare" : fmt::format("node {}", place - founders.begin()),
-                          node.join.host, first.join.host, difference);
+    example =
+        fmt::format("{} ({}) differs from node 0 ({}) in {}",
+                    place == founders.end() ? "a spare" : fmt::format("node {}", place - founders.begin()),
+                    node.join.host, first.join.host, difference);
   }
   if (differing == 0) return;
   notify(fmt::format("the nodes' command lines are not all the same: {}{}", example,

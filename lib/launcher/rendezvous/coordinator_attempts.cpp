@@ -56,7 +56,9 @@ void Coordinator::gather() {
   if (job_.attempts == 0 && job_.command.words.empty()) fix_command(nodes);
   JobState next = next_state(nodes);
   // A node may have brought a launch, or later news of it, while etcd was being asked.
-  const auto count_of = [](const JobState& state) { return std::tie(state.launch, state.attempts, state.restarts); };
+  const auto count_of = [](const JobState& state) {
+    return std::tie(state.launch, state.attempts, state.restarts);
+  };
   if (setup_.address.empty() || (permit_ && count_of(*permit_) == count_of(next))) return start(nodes);
   proposal_ = std::move(next);
 }
@@ -196,8 +198,8 @@ void Coordinator::stop(Stop stop) {
 
 bool Coordinator::holds_up(const NodeId& node) const {
   // The store goes with the coordinator's own node, whether or not that runs workers.
-  return attempt_ && (node == setup_.host_node || attempt_->needs(node) ||
-                      (attempt_->has(node) && attempt_->stopping()));
+  return attempt_ &&
+         (node == setup_.host_node || attempt_->needs(node) || (attempt_->has(node) && attempt_->stopping()));
 }
 
 const NodeRecord* Coordinator::newcomer() {
@@ -207,7 +209,9 @@ const NodeRecord* Coordinator::newcomer() {
   });
   // A job that is finishing gains nothing from growing, and one that is failing will regroup anyway. So will
   // one that waits for a member, and stopping it now would charge the newcomer's arrival with that loss.
-  const auto absent = [this](const NodeRecord& node) { return !node.reachable() && attempt_->has(node.id()); };
+  const auto absent = [this](const NodeRecord& node) {
+    return !node.reachable() && attempt_->has(node.id());
+  };
   if (waiting == roster_.end() || attempt_->full() || attempt_->any_succeeded() || attempt_->failing() ||
       roster_.count(absent) > 0) {
     newcomer_since_.reset();
@@ -226,8 +230,7 @@ void Coordinator::conclude() {
     // Whatever ranks did as their peers were stopped, the resize is the reason.
     record.diagnosis = {.stopped = record.diagnosis.stopped};
   }
-  if (departure_ && !succeeded && rules_.max_nodes > 1 &&
-                                            (!cause || cause->kind == Kind::kPreempted)) {
+  if (departure_ && !succeeded && rules_.max_nodes > 1 && (!cause || cause->kind == Kind::kPreempted)) {
     record.note = fmt::format("{} was told to stop", departure_->host);
   }
 
@@ -238,7 +241,8 @@ void Coordinator::conclude() {
     judge(cause);
   }
   if (cause) hold_against(*cause);
-  fruitless_attempts_ = cause && !attempt_->progressed() && !came_from_outside(*cause) ? fruitless_attempts_ + 1 : 0;
+  fruitless_attempts_ =
+      cause && !attempt_->progressed() && !came_from_outside(*cause) ? fruitless_attempts_ + 1 : 0;
   attempt_.reset();
   departure_.reset();
   newcomer_since_.reset();
@@ -312,11 +316,13 @@ void Coordinator::hold_against(const report::Cause& cause) {
   for (const auto& [id, how] : attempt_->cut_off()) strike(id, Strike::Kind::kBrokenLinks);
   // A node that was lost has its strike from its eviction.
   if (attempt_->size() == 1 || cause.kind == Kind::kPreempted || cause.kind == Kind::kNodeLost) return;
-  const std::set<NodeId> broken = stop_reason_ == StopReason::kFailure ? broken_newcomers(cause) : std::set<NodeId>();
+  const std::set<NodeId> broken =
+      stop_reason_ == StopReason::kFailure ? broken_newcomers(cause) : std::set<NodeId>();
   for (const NodeId& id : broken) {
     NodeRecord& node = *roster_.find(id);
     notify(fmt::format("{} is turned away: its workers failed as soon as it had joined", node.join.host));
-    node.dismissal = {Outcome::kFailed, cause.exit_code, "this node failed on joining; the job goes on without it"};
+    node.dismissal = {Outcome::kFailed, cause.exit_code,
+                      "this node failed on joining; the job goes on without it"};
   }
   const std::set<NodeId> culprits = attempt_->nodes_holding(cause.ranks);
   if (culprits.size() > 1 && broken.empty()) return;

@@ -115,8 +115,8 @@ bool Election::unchanged_since_election() const {
 
 void Election::store(const JobState& state, const Callback& done) {
   if (!holding_ || !unchanged_since_election()) return done(Result::kOvertaken);
-  write({{kSeat, candidacy_}, {kLedger, view_.ledger}, {kEnded, view_.ended}}, {{kLedger, write_state(state)}},
-        kRecordSeconds, done, [this, done](const EtcdReply& reply) {
+  write({{kSeat, candidacy_}, {kLedger, view_.ledger}, {kEnded, view_.ended}},
+        {{kLedger, write_state(state)}}, kRecordSeconds, done, [this, done](const EtcdReply& reply) {
           if (!reply.succeeded) return done(Result::kOvertaken);
           ledger_lease_ = reply.lease;
           next_ledger_renewal_ = out_.now + kRecordSeconds / 24;
@@ -127,7 +127,8 @@ void Election::store(const JobState& state, const Callback& done) {
 void Election::end(const Ending& ending, const Callback& done) {
   call({}, done, [=, this](const EtcdReply&) {
     const std::vector<Ending> endings = read_endings(view_.ended);
-    if (const auto known = std::ranges::find(endings, ending.launch, &Ending::launch); known != endings.end()) {
+    if (const auto known = std::ranges::find(endings, ending.launch, &Ending::launch);
+        known != endings.end()) {
       return done(known->term == ending.term ? Result::kDone : Result::kOvertaken);
     }
     if (read_state(view_.ledger).term > ending.term) return done(Result::kOvertaken);
@@ -142,8 +143,9 @@ void Election::resign(const std::function<void()>& done) {
   next_ledger_renewal_ = kNever;
   in_outage_ = false;
   if (!std::exchange(holding_, false)) return done();
-  call({.conditions = {{kSeat, candidacy}}, .writes = {{kSeat, ""}}}, [done](Result) { done(); },
-       [done](const EtcdReply&) { done(); });
+  call(
+      {.conditions = {{kSeat, candidacy}}, .writes = {{kSeat, ""}}}, [done](Result) { done(); },
+      [done](const EtcdReply&) { done(); });
 }
 
 }  // namespace dtrain::rendezvous

@@ -36,7 +36,8 @@ std::vector<Down> Host::advance() {
   const bool was_finished = coordinator_->finished();
   for (Delivery& delivery : coordinator_->advance(out_.now)) {
     const auto* ending = std::get_if<Ending>(&delivery.message);
-    if (ending != nullptr && !was_finished && coordinator_->finished() && *ending == coordinator_->endings().back()) {
+    if (ending != nullptr && !was_finished && coordinator_->finished() &&
+        *ending == coordinator_->endings().back()) {
       record(*ending);
     }
     held_.push_back(std::move(delivery));
@@ -50,7 +51,8 @@ std::vector<Down> Host::advance() {
   if (!coordinator_->finished()) return own;
   last_word_ = std::min(last_word_, out_.now);
   // A node that has not heard the last word by then has lost its lease, and with it the right to take over.
-  const bool heard = coordinator_->audience() == 0 || out_.reached(last_word_ + coordinator_->rules().silence);
+  const bool heard =
+      coordinator_->audience() == 0 || out_.reached(last_word_ + coordinator_->rules().silence);
   done_ = heard && (!writing_ || out_.reached(last_word_ + kWriteSeconds));
   return own;
 }
@@ -77,7 +79,8 @@ void Host::keep_authority() {
 
   const bool contested = lapsed && coordinator_->last_loss() >= election_->confirmed_at();
   if (contested || out_.reached(proposed_at_ + lease)) {
-    out_.say(Say::Level::kWarning, "this launcher cannot reach etcd, and gives up its seat as coordinator");
+    out_.say(Say::Level::kWarning,
+             "cannot reach etcd; giving up the coordinator's seat, and stopping the workers");
     coordinator_->step_down("", out_.now);
   }
 }
@@ -105,7 +108,8 @@ void Host::store_proposal() {
 
 void Host::record(const Ending& ending) {
   // Only a launch that has run, on several nodes, can have a node that misses its end.
-  if (ending.attempts == 0 || (election_ == nullptr && coordinator_->rules().max_nodes == 1 && !records_all_)) return;
+  if (ending.attempts == 0 || (election_ == nullptr && coordinator_->rules().max_nodes == 1 && !records_all_))
+    return;
   ending_ = ending;
   ended_at_ = out_.now;
   next_call_ = 0;

@@ -92,10 +92,12 @@ void Link::on_silence(ConnectionId connection, bool silent) {
     retry("no answer");
   } else {
     const bool suspends = node_.update().can_shrink && node_.start() != nullptr;
-    out_.say(Level::kWarning,
-             fmt::format("the coordinator at {} is not answering. The workers {}; it has {} to return.", where(known_.address),
-                         suspends ? "are suspended, since the job may be going on without them" : "keep running",
-                         duration_text(node_.rules().join_timeout)));
+    out_.say(
+        Level::kWarning,
+        fmt::format("the coordinator at {} is not answering. The workers {}; it has {} to return.",
+                    where(known_.address),
+                    suspends ? "are suspended, since the job may be going on without them" : "keep running",
+                    duration_text(node_.rules().join_timeout)));
     go_down();
   }
 }
@@ -133,7 +135,8 @@ void Link::on_message(Down message) {
   if (state_ >= State::kClosing) return;
   if (const auto* refused = std::get_if<Refused>(&message)) {
     const std::string holder = refused->holder.empty() ? "" : ", which is " + refused->holder;
-    return fail(fmt::format("cannot join the coordinator at {}{}: {}", where(current_.address), holder, refused->reason),
+    return fail(fmt::format("cannot join the coordinator at {}{}: {}", where(current_.address), holder,
+                            refused->reason),
                 /*refused=*/true);
   }
   if (auto* handover = std::get_if<Handover>(&message)) return on_handover(std::move(*handover));
@@ -141,7 +144,8 @@ void Link::on_message(Down message) {
   if (welcome == nullptr) return node_.receive(std::move(message));
 
   // With etcd, the new coordinator can say whether this node is superseded, so the loss need not.
-  if (known_.id != welcome->coordinator) lose_coordinator(election_ || out_.now >= known_.lease_until, {}, /*is_replaced=*/true);
+  if (known_.id != welcome->coordinator)
+    lose_coordinator(election_ || out_.now >= known_.lease_until, {}, /*is_replaced=*/true);
   drop(replaced_);
   current_.welcomed = !host_;
   known_ = {.id = welcome->coordinator,
@@ -161,7 +165,8 @@ void Link::on_message(Down message) {
 void Link::on_handover(Handover handover) {
   const bool from_ours = host_ || current_.welcomed || current_.address == known_.address;
   if (node_.verdict()) return;
-  if (host_) {
+  const bool was_host = host_ != nullptr;
+  if (was_host) {
     host_.reset();
     rival_address_.reset();
     if (election_) election_->resign();
@@ -181,7 +186,11 @@ void Link::on_handover(Handover handover) {
   }
   if (handover.in_order && was_welcomed) return on_coordinator_died(/*quietly=*/true);
   if (was_welcomed) dead_seat_ = known_.seat;
-  if (from_ours) lose_coordinator(/*in_doubt=*/true, std::move(handover.cause));
+  if (from_ours)
+    lose_coordinator(/*in_doubt=*/true, std::move(handover.cause), /*is_replaced=*/false, was_host);
+  if (was_host && !handover.address.empty()) {
+    out_.say(Level::kInfo, fmt::format("the job has its coordinator at {}", handover.address));
+  }
   if (!handover.address.empty()) referral_ = std::move(handover.address);
 }
 
@@ -195,14 +204,16 @@ void Link::on_coordinator_died(bool quietly) {
   const bool in_lease = out_.now < known_.lease_until;
   const std::optional<std::string>& successor = node_.update().successor;
   if (successor) referral_ = successor->empty() ? known_.address : *successor;
-  // A launcher that holds the endpoint's port is where replacements look, so it coordinates the wait for them.
+  // A launcher that holds the endpoint's port is where replacements look, so it coordinates the wait for
+  // them.
   const bool named = successor ? *successor == known_.own_address : !election_ && listening_;
   if (in_lease && named) inherits_until_ = known_.lease_until;
   lose_coordinator(/*in_doubt=*/!in_lease, {}, /*is_replaced=*/false, quietly);
   if (named) tries_ = 0;
 }
 
-void Link::lose_coordinator(bool in_doubt, std::optional<report::Cause> cause, bool is_replaced, bool quietly) {
+void Link::lose_coordinator(bool in_doubt, std::optional<report::Cause> cause, bool is_replaced,
+                            bool quietly) {
   if (std::exchange(known_.id, {}).empty()) return;
   if (!quietly) out_.say(Level::kWarning, fmt::format("lost the coordinator at {}", where(known_.address)));
   if (current_.welcomed) drop(current_);
@@ -299,6 +310,8 @@ void Link::close() {
   if (closing_calls_ == 0 || node_.in_a_hurry() || out_.reached(close_deadline_)) state_ = State::kClosed;
 }
 
-std::string Link::where(const std::string& address) const { return address.empty() ? setup_.endpoint : address; }
+std::string Link::where(const std::string& address) const {
+  return address.empty() ? setup_.endpoint : address;
+}
 
 }  // namespace dtrain::rendezvous

@@ -31,21 +31,25 @@ bool is_conclusive(const Verdict& verdict) {
 void Link::search() {
   // An elastic job can do without this node, and would only be disturbed by it.
   if (const Rules& own = node_.rules(); own.min_nodes < own.max_nodes && !node_.obstacle().empty()) {
-    return node_.give_up({report::Outcome::kFailed, kStartFailedExitCode, node_.obstacle()}, /*superseded=*/false);
+    return node_.give_up({report::Outcome::kFailed, kStartFailedExitCode, node_.obstacle()},
+                         /*superseded=*/false);
   }
   const Rules& rules = node_.rules();
   const bool awaits_return = known_.id.empty() && node_.job().attempts > 0;
   const double patience = awaits_return ? rules.replacement_timeout : rules.join_timeout;
   // The record is read once more first: a node that was suspended for all that time has not yet looked.
-  if (out_.reached(down_since_ + patience) && (tries_ > 0 || out_.reached(down_since_ + patience + kLastLookSeconds))) {
-    return fail(fmt::format("gave up after {} on the coordinator at {}: {}. Check that its node is up and the port open.",
-                            duration_text(patience), where(known_.address), problem_),
-                /*refused=*/false);
+  if (out_.reached(down_since_ + patience) &&
+      (tries_ > 0 || out_.reached(down_since_ + patience + kLastLookSeconds))) {
+    return fail(
+        fmt::format(
+            "gave up after {} on the coordinator at {}: {}. Check that its node is up and the port open.",
+            duration_text(patience), where(known_.address), problem_),
+        /*refused=*/false);
   }
   if (known_.id.empty() && !told_of_wait_ && out_.reached(down_since_ + kNoticeSeconds)) {
     told_of_wait_ = true;
-    out_.say(Say::Level::kInfo, fmt::format("waiting up to {} for the coordinator at {}: {}", duration_text(patience),
-                                            setup_.endpoint, problem_));
+    out_.say(Say::Level::kInfo, fmt::format("waiting up to {} for the coordinator at {}: {}",
+                                            duration_text(patience), setup_.endpoint, problem_));
   }
   while (!host_ && !node_.verdict() && out_.reached(step_deadline_)) {
     step_ == Step::kPause ? begin_round() : choose_place();
@@ -68,8 +72,8 @@ Election::Callback Link::in_this_round(std::function<void(Result)> callback) {
 void Link::retry(const std::string& problem) {
   problem_ = problem;
   drop(dialled_);
-  next_step(Step::kPause,
-            std::min(kFirstRetrySeconds * std::pow(1.5, static_cast<double>(tries_++)), kLongestRetrySeconds));
+  next_step(Step::kPause, std::min(kFirstRetrySeconds * std::pow(1.5, static_cast<double>(tries_++)),
+                                   kLongestRetrySeconds));
 }
 
 void Link::begin_round() {
@@ -117,8 +121,9 @@ void Link::choose_place() {
   dial(next_address());
 }
 
-/// A coordinator that is only silent may still have the job, or have handed it to its successor. The endpoint may
-/// have a new launcher meanwhile, which is not to be given the launch until that coordinator is known to be gone.
+/// A coordinator that is only silent may still have the job, or have handed it to its successor. The endpoint
+/// may have a new launcher meanwhile, which is not to be given the launch until that coordinator is known to
+/// be gone.
 std::string Link::next_address() const {
   const bool first_choice = tries_ % 2 == 0;
   if (known_.id.empty()) return referral_ && (first_choice || listening_) ? *referral_ : "";
@@ -138,7 +143,8 @@ void Link::on_look(Result result) {
   if (const JobState& ours = node_.job(); ours.attempts > 0) {
     const std::string recorded = read_state(view.ledger).launch;
     if (recorded.empty()) return try_again("it has no record of this launch");
-    if (recorded != ours.launch) return fail("a later launch of this job has taken its place", /*refused=*/true);
+    if (recorded != ours.launch)
+      return fail("a later launch of this job has taken its place", /*refused=*/true);
   }
   if (!view.seat.empty() && view.seat != dead_seat_ && !election_->names_us()) return dial(view.holder());
   // Workers that could not go on without the silent coordinator's are better left to train until it is back.
@@ -181,14 +187,16 @@ void Link::stand() {
   const JobState recorded = read_state(election_->view().ledger);
   next_step(Step::kAnswer, kNever);
   election_->stand(address, in_this_round([=, this](Result result) {
-    if (result != Result::kDone) return retry(result == Result::kNoAnswer ? election_->problem() : problem_);
-    // It may live on, cut off from etcd, with nodes that have no reason to look there.
-    if (!recorded.address.empty() && recorded.address != address) rival_address_ = recorded.address;
-    host({.term = election_->term(),
-          .address = address,
-          .predecessor_gone = known_.dead && known_.address == recorded.address,
-          .recorded = recorded});
-  }));
+                     if (result != Result::kDone)
+                       return retry(result == Result::kNoAnswer ? election_->problem() : problem_);
+                     // It may live on, cut off from etcd, with nodes that have no reason to look there.
+                     if (!recorded.address.empty() && recorded.address != address)
+                       rival_address_ = recorded.address;
+                     host({.term = election_->term(),
+                           .address = address,
+                           .predecessor_gone = known_.dead && known_.address == recorded.address,
+                           .recorded = recorded});
+                   }));
 }
 
 void Link::host(Coordinator::Setup setup) {

@@ -80,11 +80,13 @@ LinkTest::Findings LinkTest::findings() const {
       broken[to].insert(from);
     }
   }
-  const size_t failed = std::ranges::count_if(tested, [&](auto link) { return broken[link.first].contains(link.second); });
+  const size_t failed =
+      std::ranges::count_if(tested, [&](auto link) { return broken[link.first].contains(link.second); });
   if (tested.empty()) return {};
   if (failed == 0) return {.remark = "the nodes reach each other over TCP"};
   if (failed == tested.size() && failed > 1) {
-    return {.remark = "no node reaches another over TCP, except on the coordinator's port: suspect a firewall"};
+    return {.remark =
+                "no node reaches another over TCP, except on the coordinator's port: suspect a firewall"};
   }
 
   // Takes out the node with the most broken links, until none is left.

@@ -262,20 +262,22 @@ void LiveAttempt::stop(Stop stop) {
   const bool still_waiting =
       turn_.now - warning_.confirmed <= std::max(rules_.hang_warning / 4, kSurveySeconds);
   if (still_waiting && !failing() && evidence_.waited_seconds == 0) record_.waiting = warning_.cause;
-  if (stop.cause && stop.note.empty() && stop.cause->kind != report::Kind::kPreempted) stopped_at_ = turn_.now;
+  if (stop.cause && stop.note.empty() && stop.cause->kind != report::Kind::kPreempted)
+    stopped_at_ = turn_.now;
   stop_ = std::move(stop);
   turn_.send(present(), *stop_);
 }
 
 bool LiveAttempt::progressed() const {
-  return progressed_ || turn_.now - started_ >= kProgressSeconds || count_ranks(evidence_, has_progressed) > 0;
+  return progressed_ || turn_.now - started_ >= kProgressSeconds ||
+         count_ranks(evidence_, has_progressed) > 0;
 }
 
 std::set<NodeId> LiveAttempt::nodes_holding(const std::vector<int>& ranks) const {
   std::set<NodeId> nodes;
   for (const int rank : ranks) {
-    const auto after = std::ranges::upper_bound(members_, rank, {},
-                                                [](const Member& each) { return each.start.seat.first_rank; });
+    const auto after = std::ranges::upper_bound(
+        members_, rank, {}, [](const Member& each) { return each.start.seat.first_rank; });
     if (after != members_.begin()) nodes.insert(std::prev(after)->node);
   }
   return nodes;

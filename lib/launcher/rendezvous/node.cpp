@@ -160,7 +160,8 @@ void Node::on_ended(Ended ended) {
 
 void Node::on_ending(const Ending& ending) {
   if (!ending.recorded) unrecorded_ = ending;
-  if (attempt_ && attempt_->workers.stage == Stage::kSucceeded && ending.verdict.outcome == report::Outcome::kSucceeded &&
+  if (attempt_ && attempt_->workers.stage == Stage::kSucceeded &&
+      ending.verdict.outcome == report::Outcome::kSucceeded &&
       ending.attempts == attempt_->start.attempt + 1) {
     attempt_->loss.reset();
     conclude_alone();

@@ -79,8 +79,9 @@ Node::Order Node::order_due() {
   const bool finished_well = attempt.workers.stage == Stage::kSucceeded && attempt.concluded;
   if (finished_well && !attempt.loss) return attempt.order;
 
-  const bool must_stop = attempt.stop || attempt.loss || leave_ || verdict_ ||
-                         (!connected_ && out_.reached(std::max(attempt.failed_at, cut_off_at_) + kPatienceSeconds));
+  const bool must_stop =
+      attempt.stop || attempt.loss || leave_ || verdict_ ||
+      (!connected_ && out_.reached(std::max(attempt.failed_at, cut_off_at_) + kPatienceSeconds));
   if (!may_be_superseded()) return must_stop ? Order::kStop : Order::kRun;
   // A lease also lapses when a whole job is suspended, and is back at the next heartbeat.
   if (verdict_ || (leave_ && out_.reached(left_at_ + kPatienceSeconds))) return Order::kKill;
@@ -106,7 +107,8 @@ void Node::give(Order order) {
     return out_.add(KillWorkers{});
   }
   if (order != Order::kStop) {
-    if (order == Order::kSuspend || before == Order::kSuspend) out_.add(SuspendWorkers{order == Order::kSuspend});
+    if (order == Order::kSuspend || before == Order::kSuspend)
+      out_.add(SuspendWorkers{order == Order::kSuspend});
     return;
   }
   StopWorkers stop{.signal = leave_ ? leave_->signal : SIGTERM};
@@ -155,7 +157,8 @@ void Node::conclude_alone() {
   if (attempt.loss && !resized) {
     if (!cut_off) seen.nodes.push_back(start.coordinator_seat.blank_evidence());
     report::NodeEvidence& lost = seen.nodes.back();
-    if (lost.host.empty()) lost.host = attempt.coordinator.empty() ? "the coordinator's host" : attempt.coordinator;
+    if (lost.host.empty())
+      lost.host = attempt.coordinator.empty() ? "the coordinator's host" : attempt.coordinator;
     lost.lost = cut_off                                  ? "it was cut off from the job"
                 : attempt.loss == Loss::kCoordinatorGone ? "its launcher, the coordinator, died"
                                                          : "its launcher, the coordinator, stopped answering";

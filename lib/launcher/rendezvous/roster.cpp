@@ -17,7 +17,9 @@ constexpr double kStrikeSeconds = 3600;
 constexpr size_t kMostStrikes = 64;
 
 /// With the node rank, since several launchers may share a host.
-std::string host_key(const Join& join) { return fmt::format("{} {}", join.host, join.node_rank.value_or(-1)); }
+std::string host_key(const Join& join) {
+  return fmt::format("{} {}", join.host, join.node_rank.value_or(-1));
+}
 
 /// One fault of each kind is allowed, so that a node which was killed may also sit out a partition.
 std::string suspicion_of(const JobState& job, const NodeRecord& node) {
@@ -121,7 +123,8 @@ std::vector<const NodeRecord*> Roster::choose(const Rules& rules) const {
   const auto standing = [](const NodeRecord* node) {
     return std::pair(node->last_rank.value_or(std::numeric_limits<int>::max()), node->seniority);
   };
-  std::ranges::sort(chosen, {}, [&](const NodeRecord* node) { return std::pair(node->suspect(), standing(node)); });
+  std::ranges::sort(chosen, {},
+                    [&](const NodeRecord* node) { return std::pair(node->suspect(), standing(node)); });
   const size_t trusted = std::ranges::count(chosen, false, &NodeRecord::suspect);
   chosen.resize(std::min(chosen.size(), std::clamp<size_t>(trusted, rules.min_nodes, rules.max_nodes)));
   std::ranges::sort(chosen, {}, standing);

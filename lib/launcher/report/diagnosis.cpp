@@ -132,12 +132,11 @@ std::optional<Cause> lost_nodes(const Evidence& evidence, const Findings& findin
     }
   }
   if (losses.empty()) return std::nullopt;
-  return Cause{
-      .kind = Kind::kNodeLost,
-      .ranks = ranks_where(findings, [&](const Finding& finding) { return counts(*finding.node); }),
-      .message = some_of(losses, kHostsShown, "; "),
-      .hint = std::string(hint_for(Situation::kNodeLost)),
-      .exit_code = 128 + SIGKILL};
+  return Cause{.kind = Kind::kNodeLost,
+               .ranks = ranks_where(findings, [&](const Finding& finding) { return counts(*finding.node); }),
+               .message = some_of(losses, kHostsShown, "; "),
+               .hint = std::string(hint_for(Situation::kNodeLost)),
+               .exit_code = 128 + SIGKILL};
 }
 
 /// The signal that told the node to stop, unless it came too late to have ended the attempt.
@@ -171,7 +170,8 @@ std::vector<Cause> first_causes(const Evidence& evidence, const Findings& findin
     const bool killed = failure.kind == Kind::kSignal && failure.exit_code == 128 + SIGKILL;
     return !preempted || (failure.kind != Kind::kExitCode && !killed);
   });
-  if (std::optional<Cause> lost = lost_nodes(evidence, findings, /*after_failure=*/false); lost && !preempted) {
+  if (std::optional<Cause> lost = lost_nodes(evidence, findings, /*after_failure=*/false);
+      lost && !preempted) {
     causes.insert(causes.begin(), *std::move(lost));
   }
   if (!causes.empty()) return causes;

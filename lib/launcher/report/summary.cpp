@@ -191,7 +191,7 @@ namespace {
 Screen summary_screen(const Report& report, bool colour) {
   Screen screen(colour);
   screen.heading("dtrain: " + outcome_text(report));
-  screen.row("Reason", report.reason, kBold);
+  screen.row("Reason", report.reason, kBold, 4 * kLongestLine);  // Its remedy comes last.
   const Attempt* failure = last_failure(report);
   if (failure && (failure == &report.attempts.back() || report.outcome == Outcome::kFailed)) {
     add_failure(screen, report, *failure);

@@ -138,7 +138,9 @@ void Recorder::conclude(report::Outcome outcome, int exit_code, std::string reas
 void Recorder::close(std::function<void()> on_closed) {
   prune_timer_.cancel();
   if (run_) {
-    disk_.run([run = *run_, report = report::Report{.outcome = report_.outcome, .exit_code = report_.exit_code}, whole = written_] {
+    disk_.run([run = *run_,
+               report = report::Report{.outcome = report_.outcome, .exit_code = report_.exit_code},
+               whole = written_] {
       ::unlink(run.control_socket().c_str());
       run.mark_finished(report, *whole);
     });
@@ -159,7 +161,8 @@ void Recorder::write() {
     report_.seconds = std::max(report_.seconds, last.end_seconds.value_or(last.start_seconds));
   }
   writing_ = true;
-  const auto write_copies = [report = report_, own = run_ ? run_->report_file() : "", copy = options_.copy, whole = written_] {
+  const auto write_copies = [report = report_, own = run_ ? run_->report_file() : "", copy = options_.copy,
+                             whole = written_] {
     const std::string text = write_report(report);
     std::string problem;
     *whole = true;

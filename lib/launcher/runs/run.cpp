@@ -101,7 +101,8 @@ std::filesystem::path Run::rank_log(int rank) const {
 
 void Run::mark_finished(const report::Report& report, bool report_is_whole) const {
   const auto marker = folder / (marker_prefix(report.outcome) + std::to_string(report.exit_code.value_or(1)));
-  if (report_is_whole || ::rename(live_marker().c_str(), marker.c_str()) != 0) ::unlink(live_marker().c_str());
+  if (report_is_whole || ::rename(live_marker().c_str(), marker.c_str()) != 0)
+    ::unlink(live_marker().c_str());
 }
 
 Liveness Run::liveness() const {
@@ -125,7 +126,8 @@ report::Report Run::read_report() const {
   report::Report report = report::read_report(*text);
   if (report.outcome != report::Outcome::kRunning) return report;
   std::error_code ignored;
-  const auto until = state >= Liveness::kFinished ? last_output(*this) : std::filesystem::file_time_type::clock::now();
+  const auto until =
+      state >= Liveness::kFinished ? last_output(*this) : std::filesystem::file_time_type::clock::now();
   const auto written = std::min(last_write_time(report_file(), ignored), until);
   if (!ignored) report.seconds += std::chrono::duration<double>(until - written).count();
   if (state == Liveness::kFinished) add_outcome(*this, report);

@@ -1,6 +1,7 @@
 """What a pod offers and expects: PID 1, variables, a late name, probes and the termination log."""
 
 import os
+import re
 import signal
 import subprocess
 import urllib.request
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 from harness import DTRAIN, ROOT, eventually, free_port
-from nodes import IDLER, Network
+from nodes import IDLER, EngineJob, Network
 
 
 def fetch(port, path):
@@ -115,3 +116,34 @@ def test_the_manifests_command_waits_for_its_service_name(cluster, box):
         with hosts.open("a") as file:
             file.write(f"{network.address(0)} dtrain-0.dtrain\n")
         assert pods[0].worker(0)[2] == pods[1].worker(0)[2] > 1
+
+
+def test_a_node_that_has_lost_rank_0_drops_its_loss(cluster, box):
+    training, port = EngineJob(box), free_port()
+    flags = ("--rdzv-conf", "last_call_timeout=0")
+    first = cluster.dynamic(
+        "1:2", "--node-rank", 1, "--metrics-port", port, *flags, program=training.arguments
+    )
+    training.wait_for_steps()
+    eventually(lambda: "dtrain_loss" in fetch(port, "/metrics"))
+    cluster.dynamic("1:2", "--node-rank", 0, *flags, program=training.arguments)
+    first.expect("starting attempt 2")
+    reached = len(training.steps()) + 200
+    eventually(
+        lambda: int(re.search(r"(?m)^dtrain_step (\d+)|\Z", fetch(port, "/metrics"))[1] or 0) > reached
+    )
+    assert "dtrain_loss" not in fetch(port, "/metrics")
+
+
+def test_pods_that_replace_those_of_a_failed_job_run_nothing(cluster, box):
+    def pods(uid):
+        flags = ("--rdzv-id", uid, "--rdzv-conf", "once=true")
+        return [cluster.static(2, rank, *flags, env={"XDG_STATE_HOME": box.folder}) for rank in range(2)]
+
+    for number, status in ((signal.SIGTERM, 143), (signal.SIGUSR2, 3)):  # A job that was stopped resumes.
+        running = pods("first")
+        assert [pod.worker(0)[1] for pod in running] == [0, 1]
+        running[1].signal(number)
+        assert [pod.wait() for pod in running] == [status] * 2
+    assert [(pod.wait(), pod.says("attempt")) for pod in pods("first")] == [(3, False)] * 2
+    assert [pod.worker(0)[1] for pod in pods("second")] == [0, 1]

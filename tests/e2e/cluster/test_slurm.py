@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+import signal
 import tempfile
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from nodes import EngineJob, Network, needs_programs
 
 pytestmark = needs_programs("munged", "slurmctld", "slurmd", "srun")
 
+TEMPLATE = ROOT / "configs/cluster/slurm.sbatch"
 CONFIG = """
 ClusterName=test
 SlurmctldHost=host-0({first})
@@ -25,7 +28,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
 GresTypes=gpu
@@ -139,12 +142,18 @@ def test_a_cancelled_job_is_preempted_and_is_found_by_its_id(slurm, box):
     )
 
 
+def warn(slurm, box, job):
+    """Sends the signal that the template asks for before its time limit."""
+    to_script, name = re.search("#SBATCH --signal=(B:)?(.*)@", TEMPLATE.read_text()).groups()
+    slurm.run(box, "scancel", *(["--batch"] if to_script else []), f"--signal={name}", job, status=0)
+
+
 def test_the_template_saves_on_a_signal_and_resumes_when_requeued(slurm, box):
     training = EngineJob(box)
-    job = slurm.submit(box, "--gpus-per-node=1", ROOT / "configs/cluster/slurm.sbatch", *training.arguments)
+    job = slurm.submit(box, "--gpus-per-node=1", TEMPLATE, *training.arguments)
     training.wait_for_steps()
     assert not training.checkpoints()
-    slurm.run(box, "scancel", "--signal=USR1", job, status=0)
+    warn(slurm, box, job)
     eventually(training.checkpoints)
     first = box.report(job)["run"]
     slurm.run(box, "scontrol", "requeue", job, status=0)
@@ -154,3 +163,113 @@ def test_the_template_saves_on_a_signal_and_resumes_when_requeued(slurm, box):
     slurm.run(box, "scancel", job, status=0)
     slurm.wait_for(box, job)
     training.check_each_step_once()
+
+
+SHOW = "dtrain launch --no-python sh -c 'echo size $WORLD_SIZE'"
+
+
+def at_terminal(slurm, box, shell):
+    """Types `sh shell.sh` into a shell that this command starts on a terminal."""
+    typed = {"input": "sh shell.sh; exit\n", "stdin": None}
+    return slurm.run(box, "script", "-qec", shell, "/dev/null", status=0, **typed).stdout
+
+
+def sizes_in(slurm, box):
+    eventually(lambda: not slurm.run(box, "squeue", "-h").stdout)
+    return re.findall(r"size (\d+)", (box.folder / "job.out").read_text())
+
+
+def test_the_template_is_one_job_when_submitted_from_a_shell_under_srun(slurm, box):
+    box.write("show.py", "import os\nprint('size', os.environ['WORLD_SIZE'])")
+    box.write("shell.sh", f"{SHOW}\nsbatch --output=job.out --gpus-per-node=2 {TEMPLATE} show.py")
+    assert re.findall(r"size (\d+)", at_terminal(slurm, box, "srun -N2 --pty sh")) == ["1"]
+    assert sizes_in(slurm, box) == ["4"] * 4
+
+
+def test_srun_in_an_interactive_allocation_is_one_job(slurm, box):
+    box.write("shell.sh", f"srun --overlap -N2 -n2 {SHOW} </dev/null")
+    output = at_terminal(slurm, box, "salloc -N2 srun --interactive --preserve-env --pty sh")
+    assert re.findall(r"size (\d+)", output) == ["2", "2"]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_batch_job_that_a_step_submits_does_not_take_itself_for_that_step(slurm, box, nodes):
+    box.write("job.sh", f"#!/bin/sh\nexec {SHOW}")
+    submit = f"test $SLURM_NODEID = 1 || sbatch -N{nodes} --output=job.out job.sh"
+    slurm.run(box, "srun", "-N2", "sh", "-c", submit, status=0)
+    assert sizes_in(slurm, box) == ["1"]
+
+
+def test_a_heterogeneous_step_whose_nodes_are_not_in_order(slurm, box):
+    show = shlex.split(SHOW)
+    result = slurm.run(box, "srun", "-w", "host-1", "-n1", *show, ":", "-w", "host-0", "-n1", *show, status=0)
+    assert result.stdout == "size 2\n" * 2
+
+
+COUNTER = """
+    import os, signal, time
+    def count(*_):
+        os.write(1, b"got SIGTERM\\n")
+    signal.signal(signal.SIGTERM, count)
+    print("launcher", open(f"/proc/{os.getppid()}/stat").read().split()[3], "rank", os.environ["RANK"])
+    while not os.path.exists("enough"):
+        time.sleep(0.01)
+"""
+
+
+def launchers_of(box):
+    def found():
+        output = box.folder / "job.out"
+        ranks = re.findall(r"launcher (\d+) rank (\d)", output.read_text() if output.exists() else "")
+        return len(ranks) == 2 and {int(rank): int(pid) for pid, rank in ranks}
+
+    return eventually(found)
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_the_template_does_not_idle_when_a_launcher_dies(slurm, box, dead):
+    job = slurm.submit(
+        box, "--gpus-per-node=1", TEMPLATE, "--shutdown-timeout=1", box.write("count.py", COUNTER)
+    )
+    os.kill(launchers_of(box)[dead], signal.SIGKILL)
+    slurm.wait_for(box, job)
+    assert "was lost" in (box.folder / "job.out").read_text()
+    assert "JobState=FAILED" in slurm.run(box, "scontrol", "show", "job", job).stdout
+
+
+def test_a_cancelled_jobs_workers_get_one_sigterm_each(slurm, box):
+    job = slurm.submit(
+        box, "--gpus-per-node=1", TEMPLATE, "--shutdown-timeout=2", box.write("count.py", COUNTER)
+    )
+    launchers_of(box)
+    slurm.run(box, "scancel", job, status=0)
+    slurm.wait_for(box, job)
+    eventually(lambda: "running" not in box.run("runs").stdout)
+    assert box.run("logs", job).stdout.count("got SIGTERM") == 2
+
+
+def test_lightning_trains_on_through_the_templates_warning(slurm, box):
+    script = """
+        import lightning, torch
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+            def training_step(self, batch, index):
+                if index % 500 == 1:
+                    print("training")
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0)
+        trainer = lightning.Trainer(accelerator="cpu", strategy="ddp", devices=1, num_nodes=2, max_epochs=-1,
+                                    logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(100000, 1)))
+    """
+    job = slurm.submit(box, "--gpus-per-node=1", TEMPLATE, box.write("train.py", script))
+    eventually(lambda: box.run("logs", job).stdout.count("training") >= 2)
+    warn(slurm, box, job)
+    target = box.run("logs", job).stdout.count("training") + 6
+    eventually(lambda: box.run("logs", job).stdout.count("training") >= target)
+    assert [attempt["root_cause"] for attempt in box.report(job)["attempts"]] == [None]
+    slurm.run(box, "scancel", "--signal=KILL", job, status=0)
+    slurm.wait_for(box, job)

@@ -1,4 +1,4 @@
-"""A real sshd on loopback, with throwaway keys, under two names."""
+"""A real sshd on loopback, with throwaway keys, under several names."""
 
 import json
 import os
@@ -39,7 +39,9 @@ def ssh(box):
           Port {free_port()}
         Host far
           HostName 127.0.0.2
-        Host near far
+        Host inner-*
+          ProxyJump near
+        Host near far inner-*
           HostKeyAlias server
         Host *
           HostName 127.0.0.1
@@ -138,3 +140,10 @@ def test_ctrl_c_or_a_lost_connection_leaves_nothing_running(box, ssh, number, st
 def test_what_keeps_a_host_from_starting_is_named(box, ssh, flags, phrase):
     result = box.launch(ssh, *flags.split(), "--no-python", "./idle.sh", status=None)
     assert result.returncode != 0 and phrase in " ".join(result.stderr.split())
+
+
+def test_many_hosts_behind_one_jump_host_all_start(box, ssh):
+    hosts = ",".join(f"inner-{index}:1" for index in range(24))
+    result = box.launch(ssh, "--hosts", hosts, "--no-python", "sh", "-c", "echo rank $RANK")
+    assert sorted(int(line.split()[1]) for line in result.stdout.splitlines()) == list(range(24))
+    assert "Connection" not in result.stderr

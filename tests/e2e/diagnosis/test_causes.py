@@ -75,25 +75,9 @@ def test_a_worker_that_cannot_start_is_not_retried(box, text, mode, words):
     assert "starting attempt" not in result.stderr
 
 
-@pytest.fixture
-def memory_limit():
-    """A cgroup of 200 MiB below this one, and the file that a process joins it by."""
-    groups = (line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines())
-    own = next((path for _, controller, path in groups if controller == "memory"), None)
-    folder = Path(f"/sys/fs/cgroup/memory{own}/dtrain-test-{os.getpid()}")
-    try:
-        folder.mkdir()
-    except OSError:
-        pytest.skip("needs root and cgroup v1")
-    (folder / "memory.limit_in_bytes").write_text(str(200 << 20))
-    yield folder / "cgroup.procs"
-    eventually(lambda: not (folder / "cgroup.procs").read_text())
-    folder.rmdir()
-
-
 def test_the_oom_killer_is_named_with_the_limit(box, memory_limit):
     script = "import os, signal\nhoard = b'x' * (1 << 30) if os.environ['RANK'] == '1' else signal.pause()"
-    join = {"preexec_fn": lambda: memory_limit.write_text("0")}
+    join = memory_limit(200)
     box.launch("--nproc-per-node", 3, box.write("hoard.py", script), status=137, **join)
     assert (cause_of(box)["kind"], cause_of(box)["ranks"]) == ("out-of-memory", [1])
     assert "200" in cause_of(box)["evidence"][0]

@@ -73,7 +73,9 @@ def test_a_spare_leaves_the_gpu_alone_and_then_trains_on_it(box, backend, ranks)
         return any(link.startswith("/dev/nvidia") for link in links)
 
     flags = ("--nproc-per-node", ranks, "--max-restarts", 1)
-    job = box.start("launch", *flags, box.write("train.py", TRAIN), backend, "none", env={"LOGLEVEL": "DEBUG"})
+    job = box.start(
+        "launch", *flags, box.write("train.py", TRAIN), backend, "none", env={"LOGLEVEL": "DEBUG"}
+    )
     job.expect("the spares are ready")
     worker = int(job.expect(r"stepped (\d+)")[0])
     found = box.run("-f", str(box.folder / "train.py"), program="pgrep").stdout.split()

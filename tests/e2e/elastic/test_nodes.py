@@ -8,15 +8,7 @@ import threading
 
 import pytest
 from harness import alive, eventually
-from nodes import Relay
-
-QUICK_SILENCE = ("--rdzv-conf", "keep_alive_interval=0.5,keep_alive_max_attempt=2")
-
-
-def finish(*nodes):
-    for node in nodes:
-        node.signal(signal.SIGUSR1)
-    assert [node.wait() for node in nodes] == [0] * len(nodes)
+from nodes import QUICK_SILENCE, Relay, finish
 
 
 def in_order(cluster, count, nodes, *flags):
@@ -102,7 +94,7 @@ def test_strangers_are_refused_at_once_and_the_token_is_never_sent(cluster):
         (cluster.static(3, 2, env={"DTRAIN_TOKEN": "wrong"}), "DTRAIN_TOKEN"),
     ):
         assert stranger.wait() == 2
-        assert phrase in " ".join(stranger.job.output.split())
+        assert stranger.says(phrase)
     relay = Relay(cluster.port)
     members.append(cluster.static(3, 2, port=relay.port, env=token))
     assert [node.worker(0)[1] for node in members] == [0, 1, 2]

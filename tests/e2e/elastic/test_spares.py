@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -158,3 +159,49 @@ def test_spares_can_be_turned_off(box):
     job = launch(box, "--no-warm-spares")
     assert not restart(job)[0]["warm"]
     assert "spare" not in job.output.replace(str(box.folder), "").replace("test_spares", "")
+
+
+def spares_of(box, job):
+    found = box.run("-f", str(box.folder / "train.py"), program="pgrep").stdout.split()
+    return set(map(int, found)) - {job.pid} - {each["pid"] for each in box.status()["workers"]}
+
+
+def test_a_spare_is_the_oom_killers_first_choice_until_it_is_a_worker(box):
+    def score(pid):
+        return Path(f"/proc/{pid}/oom_score_adj").read_text()
+
+    job = launch(box, program=[script(box)])
+    job.expect("the spares are ready")
+    (spare,) = spares_of(box, job)
+    assert score(spare) == "1000\n"
+    assert restart(job)[0]["pid"] == spare
+    assert score(spare) == score(job.pid)
+
+
+def test_no_spare_is_loaded_for_the_last_attempt(box):
+    path = script(box, after="import torch._dynamo")
+    last = box.start("launch", "--max-restarts", 1, path, env={"LOGLEVEL": "DEBUG"})
+    last.expect("the spares are ready")
+    assert restart(last)[0]["warm"]
+    # A job that has restarts left measures out the time in which they would have been loaded.
+    other = launch(box, program=[box.write("other.py", path.read_text())])
+    other.expect("the spares are ready")
+    assert box.run("-c", "-f", str(path), program="pgrep").stdout == "2\n"  # The launcher and its worker.
+
+
+def test_spares_give_way_to_a_job_that_needs_their_memory(box, memory_limit):
+    grow = """
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        import torch._dynamo
+        print("waiting")
+        signal.sigwait([signal.SIGUSR1])
+        hoard = b"x" * (1100 << 20)
+    """
+    path = box.write("train.py", grow)
+    job = box.start("launch", "--max-restarts", 3, path, env={"LOGLEVEL": "DEBUG"}, **memory_limit(1400))
+    job.expect("the spares are ready")
+    job.signal(signal.SIGUSR1)
+    job.expect("restarts will be cold from now on|starting attempt 2")
+    assert "starting attempt 2" not in job.output
+    assert job.wait() == 0

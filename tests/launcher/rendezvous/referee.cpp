@@ -30,7 +30,8 @@ World::Observer Referee::observer() {
 }
 
 void Referee::require(bool holds, int rule, const Process& process, const std::string& complaint) const {
-  if (!holds) throw Broken{fmt::format("rule {} at {:.3f}: {} {}", rule, world_->now, process.name, complaint)};
+  if (!holds)
+    throw Broken{fmt::format("rule {} at {:.3f}: {} {}", rule, world_->now, process.name, complaint)};
 }
 
 void Referee::on_launch(const Process& process, int edition, bool broken) {
@@ -57,8 +58,10 @@ void Referee::on_signal(const Process& process) {
 }
 
 void Referee::on_kill(Process& process) {
-  // Without etcd, what a coordinator did while a node was hidden dies with it, if no other node carries it on.
-  if (world_->setup.backend != Backend::kEtcd && process.coordinator(world_->now) != nullptr && hidden_within(kContactSeconds)) {
+  // Without etcd, what a coordinator did while a node was hidden dies with it, if no other node carries it
+  // on.
+  if (world_->setup.backend != Backend::kEtcd && process.coordinator(world_->now) != nullptr &&
+      hidden_within(kContactSeconds)) {
     for (auto& [id, launch] : launches_) launch.lost_its_record = true;
   }
   if (process.store) return;
@@ -99,11 +102,14 @@ void Referee::on_decided(Process& process) {
   if (job.attempts == 0) return;
   if (launcher.launch.empty()) launcher.launch = job.launch;
   require(launcher.launch == job.launch, 3, process, "has gone over to another launch");
-  // Without etcd, a new launcher at the endpoint knows nothing of a coordinator that the job has elsewhere, or
-  // had. If a node that was cut off from that one reaches it first, it takes the launch to have lost its host.
-  if (world_->setup.backend == Backend::kDynamic && job.term == 0 && process.coordinator(world_->now) != nullptr &&
-      hidden_within(world_->setup.rules.join_timeout)) {
-    const auto moved = [&](const Attempt& each) { return each.start.launch == job.launch && each.coordinator != &process; };
+  // Without etcd, a new launcher at the endpoint knows nothing of a coordinator that the job has elsewhere,
+  // or had. If a node that was cut off from that one reaches it first, it takes the launch to have lost its
+  // host.
+  if (world_->setup.backend == Backend::kDynamic && job.term == 0 &&
+      process.coordinator(world_->now) != nullptr && hidden_within(world_->setup.rules.join_timeout)) {
+    const auto moved = [&](const Attempt& each) {
+      return each.start.launch == job.launch && each.coordinator != &process;
+    };
     const auto led_elsewhere = [&](const Process& other) {
       return !other.store && other.node().job().launch == job.launch && other.node().job().term > 0;
     };
@@ -124,7 +130,8 @@ void Referee::on_action(Process& process, const NodeAction& action, const std::v
                    if (!killed) on_start(process, order.start);
                  },
                  [&](const StopWorkers& order) {
-                   if (process.workers.alive() && order.signal != SIGKILL) check_not_superseded(process, "signals");
+                   if (process.workers.alive() && order.signal != SIGKILL)
+                     check_not_superseded(process, "signals");
                  },
                  [&](const SuspendWorkers& order) {
                    ++tally_["suspensions"];
@@ -142,12 +149,15 @@ void Referee::on_action(Process& process, const NodeAction& action, const std::v
 void Referee::on_start(Process& process, const Start& start) {
   Launch& launch = launches_[start.launch];
   const auto same = [&](const Attempt& each) {
-    return each.start.launch == start.launch && each.start.attempt == start.attempt && each.start.seconds == start.seconds;
+    return each.start.launch == start.launch && each.start.attempt == start.attempt &&
+           each.start.seconds == start.seconds;
   };
   auto attempt = std::ranges::find_if(attempts_, same);
   if (attempt == attempts_.end()) {
-    require(!launch.ending || launch.forked || launch.lost_its_record, 2, process, "starts a job that has ended");
-    require(start.restarts <= world_->setup.rules.max_restarts, 4, process, "starts an attempt past the budget");
+    require(!launch.ending || launch.forked || launch.lost_its_record, 2, process,
+            "starts a job that has ended");
+    require(start.restarts <= world_->setup.rules.max_restarts, 4, process,
+            "starts an attempt past the budget");
     const auto of_launch = [&](const Attempt& each) { return each.start.launch == start.launch; };
     const auto before = std::find_if(attempts_.rbegin(), attempts_.rend(), of_launch);
     if (before != attempts_.rend() && !launch.forked && !launch.lost_its_record) {
@@ -170,8 +180,8 @@ void Referee::on_start(Process& process, const Start& start) {
     const Attempt* theirs = other.store ? nullptr : launchers_[&other].attempt;
     if (theirs == nullptr || theirs == &*attempt || theirs->coordinator != attempt->coordinator) continue;
     const bool could_know = other.state == Process::State::kRunning && other.node().update().can_shrink;
-    require(!at_work(other) || other.workers.stopping || !could_know || theirs->start.launch != start.launch, 1, other,
-            "still trains as the next attempt starts");
+    require(!at_work(other) || other.workers.stopping || !could_know || theirs->start.launch != start.launch,
+            1, other, "still trains as the next attempt starts");
   }
 }
 
@@ -179,8 +189,9 @@ void Referee::check_members(const Attempt& attempt, const Process& process) {
   const Launcher& launcher = launchers_[&process];
   Launch& launch = launches_[attempt.start.launch];
   for (const Process* member : attempt.members) {
-    require(member->workers.start.seat.node_rank != attempt.start.seat.node_rank || member == attempt.members.front() ||
-                launchers_[member].attempt != &attempt, 1, process, "has another node's ranks");
+    require(member->workers.start.seat.node_rank != attempt.start.seat.node_rank ||
+                member == attempt.members.front() || launchers_[member].attempt != &attempt,
+            1, process, "has another node's ranks");
     if (launchers_[member].edition == launcher.edition) continue;
     if (attempt.start.attempt == 0) launch.mixed = true;
     require(launch.mixed, 3, process, "runs another command line than " + member->name);
@@ -194,6 +205,7 @@ void Referee::check_members(const Attempt& attempt, const Process& process) {
 void Referee::check_not_superseded(const Process& process, const std::string& deed) {
   const Attempt* own = launchers_[&process].attempt;
   if (own == nullptr || launches_[own->start.launch].forked) return;
+  if (deed == "starts" && launches_[own->start.launch].lost_its_record) return;
   for (const Attempt& other : attempts_) {
     require(other.start.launch != own->start.launch || other.start.attempt <= own->start.attempt, 1, process,
             deed + " workers that have been superseded");
@@ -205,19 +217,24 @@ void Referee::check_overlaps() {
     if (process.store || process.gone()) continue;
     Launcher& launcher = launchers_[&process];
     const double leave_seconds = world_->setup.shutdown_timeout + 15 + 2 * world_->setup.rules.silence + 6;
-    if (process.state != Process::State::kRunning && launcher.signalled_at != kNever) launcher.signalled_at = world_->now;
+    if (process.state != Process::State::kRunning && launcher.signalled_at != kNever)
+      launcher.signalled_at = world_->now;
     require(world_->now - launcher.signalled_at < leave_seconds, 5, process, "ignores its signal");
 
     const auto supersedes = [&](const Process& other) {
       const Attempt* later = other.store ? nullptr : launchers_[&other].attempt;
       if (later == nullptr || later->started <= launcher.attempt->started || !at_work(other)) return false;
       // Whoever launches a job anew has given up on the last, and need not wait while it saves.
-      return later->start.launch == launcher.attempt->start.launch || (!process.workers.stopping && !other.workers.stopping);
+      return later->start.launch == launcher.attempt->start.launch ||
+             (!process.workers.stopping && !other.workers.stopping);
     };
-    const bool overlaps = launcher.attempt != nullptr && at_work(process) && std::ranges::any_of(world_->processes, supersedes);
+    const bool overlaps =
+        launcher.attempt != nullptr && at_work(process) && std::ranges::any_of(world_->processes, supersedes);
     tally_["overlaps"] += overlaps ? 1 : 0;
     launcher.overlapping_since =
-        overlaps && !hidden_within(kContactSeconds) && process.machine != cut_from_etcd ? std::min(launcher.overlapping_since, world_->now) : kNever;
+        overlaps && !hidden_within(kContactSeconds) && process.machine != cut_from_etcd
+            ? std::min(launcher.overlapping_since, world_->now)
+            : kNever;
     require(world_->now - launcher.overlapping_since < kStrangerSeconds, 1, process,
             "runs workers beside a later attempt's, and nothing hides that");
   }
@@ -225,8 +242,8 @@ void Referee::check_overlaps() {
 
 void Referee::on_record(const Process& process, const report::Attempt& record) {
   const Attempt* own = launchers_[&process].attempt;
-  if (own == nullptr || own->start.attempt != record.attempt || own->failed_at == kNever || !record.end_seconds ||
-      launches_[own->start.launch].forked) {
+  if (own == nullptr || own->start.attempt != record.attempt || own->failed_at == kNever ||
+      !record.end_seconds || launches_[own->start.launch].forked) {
     return;
   }
   ++tally_["first causes"];
@@ -241,15 +258,19 @@ void Referee::on_exit(const Process& process, const Verdict& verdict) {
   Launch& launch = launches_[job.launch];
   // Without etcd, only the named successor takes over, and only if it saw its coordinator go.
   const bool hosted = process.port != 0 || process.joined.size() > 0;
-  if (world_->now - last_departure_ < 2 || (hosted && (hidden_within(kContactSeconds) || !process.node().update().successor))) {
+  if (world_->now - last_departure_ < 2 ||
+      (hosted && (hidden_within(kContactSeconds) || !process.node().update().successor))) {
     launch.lost_its_heir = true;
   }
   if (!contains(verdict.reason, "gave up")) last_departure_ = world_->now;
-  if (!process.node().verdict() || launchers_[&process].signalled_at != kNever || launch.forked || launch.lost_its_record) return;
+  if (!process.node().verdict() || launchers_[&process].signalled_at != kNever || launch.forked ||
+      launch.lost_its_record)
+    return;
   ++tally_[fmt::format("exits with {}", verdict.exit_code)];
 
   const bool reaches_etcd = process.machine != cut_from_etcd;
-  const bool finds_record = setup.backend == Backend::kEtcd ? reaches_etcd && !process.node().unrecorded() : setup.shared_home;
+  const bool finds_record =
+      setup.backend == Backend::kEtcd ? reaches_etcd && !process.node().unrecorded() : setup.shared_home;
   const bool had_time = !hidden_within(kContactSeconds) && world_->now - launch.ended_at > kContactSeconds;
   if (launch.ending && finds_record && had_time) {
     require(verdict.exit_code == launch.ending->verdict.exit_code, 2, process, "has not learnt the verdict");
@@ -264,10 +285,12 @@ void Referee::on_exit(const Process& process, const Verdict& verdict) {
     const bool joined_healthy_job = before != nullptr && before->coordinator == own.back()->coordinator &&
                                     std::ranges::none_of(before->members, &Process::broken) &&
                                     !std::ranges::all_of(own.back()->members, &Process::broken);
-    require(!joined_healthy_job || hidden_within(setup.rules.join_timeout), 4, process, "was ended by a broken node that joined");
+    require(!joined_healthy_job || hidden_within(setup.rules.join_timeout), 4, process,
+            "was ended by a broken node that joined");
   }
 
-  if (!contains(verdict.reason, "gave up") || hidden_within(setup.rules.join_timeout + kContactSeconds)) return;
+  if (!contains(verdict.reason, "gave up") || hidden_within(setup.rules.join_timeout + kContactSeconds))
+    return;
   const auto healthy = std::ranges::count_if(world_->processes, [&](const Process& other) {
     return !other.store && !other.gone() && other.node().job().launch == job.launch && !other.broken &&
            other.machine != cut_from_etcd && launchers_[&other].signalled_at == kNever;

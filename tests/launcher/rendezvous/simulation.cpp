@@ -18,9 +18,13 @@ constexpr double kLastSecond = kFaultSeconds + 600;
 
 World::Setup random_setup(unsigned seed, bool traces) {
   std::mt19937 random(seed);
-  const auto pick = [&](int lowest, int highest) { return std::uniform_int_distribution(lowest, highest)(random); };
+  const auto pick = [&](int lowest, int highest) {
+    return std::uniform_int_distribution(lowest, highest)(random);
+  };
   const int kind = pick(0, 7);
-  World::Setup setup{.backend = kind == 0 ? Backend::kStatic : kind <= 4 ? Backend::kDynamic : Backend::kEtcd,
+  World::Setup setup{.backend = kind == 0   ? Backend::kStatic
+                                : kind <= 4 ? Backend::kDynamic
+                                            : Backend::kEtcd,
                      .has_store = kind == 1,
                      .shared_home = pick(0, 1) == 0,
                      .traces = traces};
@@ -41,8 +45,9 @@ class Schedule {
       : tally_(tally), referee_(tally), world_(seed + 1, random_setup(seed, traces), referee_.observer()) {
     referee_.watch(world_);
     const Rules& rules = world_.setup.rules;
-    world_.trace(fmt::format("backend {} store {} shared home {} nodes {}:{} restarts {}", static_cast<int>(world_.setup.backend),
-                             world_.setup.has_store, world_.setup.shared_home, rules.min_nodes, rules.max_nodes, rules.max_restarts));
+    world_.trace(fmt::format("backend {} store {} shared home {} nodes {}:{} restarts {}",
+                             static_cast<int>(world_.setup.backend), world_.setup.has_store,
+                             world_.setup.shared_home, rules.min_nodes, rules.max_nodes, rules.max_restarts));
     machines_ = rules.max_nodes + (rules.fixed_ranks ? 0 : world_.pick(0, 1));
     if (world_.setup.has_store) world_.launch_store();
     launch_all();
@@ -61,8 +66,8 @@ class Schedule {
  private:
   void launch(int machine, bool broken = false) {
     const bool plainly = broken && world_.pick(0, 1) == 0;
-    Process& process =
-        world_.launch(machine, {"train.py", "--lr", std::to_string(edition_)}, plainly ? "cannot open train.py" : "");
+    Process& process = world_.launch(machine, {"train.py", "--lr", std::to_string(edition_)},
+                                     plainly ? "cannot open train.py" : "");
     process.broken = broken;
     referee_.on_launch(process, edition_, broken);
   }
@@ -77,17 +82,22 @@ class Schedule {
   void tick() {
     referee_.check_overlaps();
     for (Process& process : world_.processes) {
-      if (process.store || !process.workers.training() || process.state >= Process::State::kSuspendedWithWorkers) continue;
+      if (process.store || !process.workers.training() ||
+          process.state >= Process::State::kSuspendedWithWorkers)
+        continue;
       Training& training = training_[&process];
-      if (std::exchange(training.generation, process.generation) != process.generation) training = {process.generation};
+      if (std::exchange(training.generation, process.generation) != process.generation)
+        training = {process.generation};
       const std::vector<Process*> peers = referee_.peers_of(process);
       const auto answers = [&](const Process* peer) {
         if (peer->workers.stage == Stage::kSucceeded) return true;
-        const bool walled = world_.firewalled.contains(peer->machine) || world_.firewalled.contains(process.machine);
+        const bool walled =
+            world_.firewalled.contains(peer->machine) || world_.firewalled.contains(process.machine);
         return peer->workers.training() && peer->state < Process::State::kSuspendedWithWorkers &&
                world_.linked(peer->machine, process.machine) && (!walled || peer->machine == process.machine);
       };
-      const bool whole = std::cmp_equal(peers.size(), process.workers.start.nodes) && std::ranges::all_of(peers, answers);
+      const bool whole =
+          std::cmp_equal(peers.size(), process.workers.start.nodes) && std::ranges::all_of(peers, answers);
       training.waited = whole ? 0 : training.waited + kTickSeconds;
       training.done += whole ? kTickSeconds : 0;
       if (training.waited > kCollectiveTimeout) {
@@ -156,7 +166,8 @@ class Schedule {
       change(by);
     };
     apply(1);
-    world_.after(world_.pick(0, 2) == 0 ? world_.between(0, 6) : world_.between(0, 1.3 * kJoinTimeout), [apply] { apply(-1); });
+    world_.after(world_.pick(0, 2) == 0 ? world_.between(0, 6) : world_.between(0, 1.3 * kJoinTimeout),
+                 [apply] { apply(-1); });
   }
 
   void partition(const Process& process) {

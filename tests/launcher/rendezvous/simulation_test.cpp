@@ -11,8 +11,8 @@ TEST_CASE("every random schedule keeps the protocol's rules and ends") {
     REQUIRE(simulate(seed, tally) == "");
   }
   for (const char* hard_case :
-       {"restarts", "free restarts", "changes of coordinator", "suspensions", "kills", "link tests", "overlaps",
-        "first causes", "late verdicts", "exits with 0", "exits with 9", "exits with 137"}) {
+       {"restarts", "free restarts", "changes of coordinator", "suspensions", "kills", "link tests",
+        "overlaps", "first causes", "late verdicts", "exits with 0", "exits with 9", "exits with 137"}) {
     CAPTURE(hard_case);
     CHECK(tally[hard_case] > 50);
   }

@@ -23,7 +23,10 @@ constexpr Leave kPreempted{.signal = SIGTERM, .preempted = true};
 class Job {
  public:
   explicit Job(Rules rules, const NodeId& host = "")
-      : rules_(std::move(rules)), coordinator_({.id = "launch", .host_node = host, .names_successor = !host.empty(), .predecessor_gone = true}, 100) {}
+      : rules_(std::move(rules)),
+        coordinator_(
+            {.id = "launch", .host_node = host, .names_successor = !host.empty(), .predecessor_gone = true},
+            100) {}
 
   std::string join(const NodeId& name, std::optional<int> rank = {}, int workers = 1) {
     return join({.node = name, .rules = rules_, .host = name, .node_rank = rank, .workers = workers});
@@ -368,9 +371,19 @@ TEST_CASE("a long wait is reported once, and ends the attempt only at the hang t
 
 TEST_CASE("a new coordinator carries on with the attempt number and the order, and counts the lost attempt") {
   Job job(elastic(1, 3, 2));
-  const JobState state{.launch = "earlier", .attempts = 4, .restarts = 1, .nodes = 3, .host_trains = true, .sequel = Sequel::kRestart};
+  const JobState state{.launch = "earlier",
+                       .attempts = 4,
+                       .restarts = 1,
+                       .nodes = 3,
+                       .host_trains = true,
+                       .sequel = Sequel::kRestart};
   const auto survivor = [&](const char* name, int rank) {
-    return Join{.node = name, .rules = job.rules(), .host = name, .job = state, .last_attempt = 3, .last_node_rank = rank};
+    return Join{.node = name,
+                .rules = job.rules(),
+                .host = name,
+                .job = state,
+                .last_attempt = 3,
+                .last_node_rank = rank};
   };
   CHECK(job.join(survivor("b", 2)).empty());
   CHECK(job.join(survivor("c", 1)) == "c starts #4 at rank 0/2; b starts #4 at rank 1/2");
@@ -430,7 +443,8 @@ TEST_CASE("a host whose launchers keep dying is set aside, and others beside it 
 TEST_CASE("a newcomer that would end the job is turned away instead") {
   Job job(elastic(1, 2, 0));
   in_turn({job.join("a"), job.wait(31)});
-  CHECK(job.join({.node = "x", .rules = job.rules(), .host = "x", .obstacle = "cannot open it"}) == "x exit 127");
+  CHECK(job.join({.node = "x", .rules = job.rules(), .host = "x", .obstacle = "cannot open it"}) ==
+        "x exit 127");
   CHECK_THAT(in_turn({job.join("b"), job.wait(1)}), ContainsSubstring("b starts #1"));
   CHECK_THAT(in_turn({job.fail("b", {.code = 1}), job.wait(1)}),
              ContainsSubstring("0 spent; b exit 1; a starts #2 at rank 0/1"));

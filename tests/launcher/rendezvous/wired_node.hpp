@@ -8,8 +8,8 @@
 
 namespace dtrain::rendezvous {
 
-/// The real Node, wired straight to a coordinator, with workers that start and stop at once. What it says piles
-/// up in `said`.
+/// The real Node, wired straight to a coordinator, with workers that start and stop at once. What it says
+/// piles up in `said`.
 class WiredNode {
  public:
   explicit WiredNode(const Join& join)
@@ -52,7 +52,8 @@ class WiredNode {
                    [&](OpenPort&) { node.pass_on(PortOpen{node.id()}); },
                    [&](TestLinks& order) {
                      LinksTested result;
-                     for (const std::string& peer : order.addresses) result.reached.push_back(!unreachable.contains(peer));
+                     for (const std::string& peer : order.addresses)
+                       result.reached.push_back(!unreachable.contains(peer));
                      node.pass_on(result);
                    },
                    [](auto&) {},

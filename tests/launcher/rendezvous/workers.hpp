@@ -16,7 +16,8 @@ struct FakeWorkers {
   bool suspended = false;
 
   FakeWorkers() = default;
-  explicit FakeWorkers(Start order) : start(std::move(order)), seen(start.seat.blank_evidence()), stage(Stage::kRunning) {}
+  explicit FakeWorkers(Start order)
+      : start(std::move(order)), seen(start.seat.blank_evidence()), stage(Stage::kRunning) {}
 
   bool alive() const { return stage == Stage::kRunning; }
   bool failed() const { return std::ranges::any_of(seen.ranks, &report::RankEvidence::failed); }

@@ -16,7 +16,8 @@ World::World(unsigned seed, Setup setup, Observer observer)
 
 World::~World() {
   for (const auto& weak : connections_) {
-    if (const auto connection = weak.lock()) connection->ends = {};  // What is under way holds its connection.
+    if (const auto connection = weak.lock())
+      connection->ends = {};  // What is under way holds its connection.
   }
 }
 
@@ -65,9 +66,10 @@ Process& World::launch_store() {
   process.machine = kServer;
   process.port = kEndpointPort;
   process.store_out.now = now;
-  process.store.emplace(process.store_out,
-                        Coordinator::Setup{.id = process.name, .endings = homes_[setup.shared_home ? 0 : kServer]},
-                        nullptr, /*records_all=*/false);
+  process.store.emplace(
+      process.store_out,
+      Coordinator::Setup{.id = process.name, .endings = homes_[setup.shared_home ? 0 : kServer]}, nullptr,
+      /*records_all=*/false);
   return process;
 }
 
@@ -140,65 +142,73 @@ void World::stop_workers(Process& process, double seconds) {
 
 void World::perform(Process& process, NodeAction action) {
   const auto later = [&](double seconds, const std::function<void(Node&)>& event) {
-    after(seconds, [this, &process, event] { tell(process, [=, this, &process] { event(process.participant->node(now)); }); });
+    after(seconds, [this, &process, event] {
+      tell(process, [=, this, &process] { event(process.participant->node(now)); });
+    });
   };
   const auto note = [&](const std::string& text) { trace(fmt::format("{} {}", process.name, text)); };
-  std::visit(Overloaded{
-                 [&](StartWorkers& order) {
-                   note(fmt::format("starts attempt {} of {}", order.start.attempt, order.start.launch));
-                   process.workers = FakeWorkers(std::move(order.start));
-                   after(0.01, [this, &process, generation = ++process.generation] {
-                     if (process.generation != generation) return;
-                     if (process.broken) process.workers.seen.ranks[0].start_error = "it is broken";
-                     report(process);
-                   });
-                 },
-                 [&](StopWorkers& order) {
-                   if (order.signal == SIGKILL) return perform(process, KillWorkers{});
-                   note("signals its workers");
-                   process.workers.suspended = false;
-                   stop_workers(process, pick(0, 2) == 0 ? between(0, setup.shutdown_timeout) : between(0, 0.1));
-                 },
-                 [&](KillWorkers&) {
-                   note("kills its workers");
-                   process.workers.suspended = true;
-                   stop_workers(process, 0.005);
-                 },
-                 [&](SuspendWorkers& order) {
-                   note(order.suspend ? "suspends its workers" : "resumes its workers");
-                   process.workers.suspended = order.suspend;
-                 },
-                 [&](SampleWorkers& order) { later(0.01, [id = order.survey.id](Node& node) { node.on_sampled(id); }); },
-                 [&](DismissWorkers&) {
-                   if (!process.workers.alive()) later(0.001, [](Node& node) { node.on_dismissed(); });
-                 },
-                 [&](OpenPort&) {
-                   later(0, [&process](Node& node) { node.pass_on(PortOpen{std::to_string(process.machine)}); });
-                 },
-                 [&](TestLinks& order) {
-                   LinksTested result;
-                   for (const std::string& address : order.addresses) {
-                     const int peer = std::stoi(address);
-                     result.reached.push_back(peer == process.machine || (linked(process.machine, peer) &&
-                                              !firewalled.contains(peer) && !firewalled.contains(process.machine)));
-                   }
-                   later(between(0, kLinkSeconds), [result](Node& node) { node.pass_on(result); });
-                 },
-                 [&](Say& say) { note("says: " + say.text); },
-                 [&](Exit& exit) {
-                   note(fmt::format("exits with {}: {}", exit.verdict.exit_code, exit.verdict.reason));
-                   process.verdict = exit.verdict;
-                   kill(process);
-                 },
-                 [](auto&) {},
-             },
-             action);
+  std::visit(
+      Overloaded{
+          [&](StartWorkers& order) {
+            note(fmt::format("starts attempt {} of {}", order.start.attempt, order.start.launch));
+            process.workers = FakeWorkers(std::move(order.start));
+            after(0.01, [this, &process, generation = ++process.generation] {
+              if (process.generation != generation) return;
+              if (process.broken) process.workers.seen.ranks[0].start_error = "it is broken";
+              report(process);
+            });
+          },
+          [&](StopWorkers& order) {
+            if (order.signal == SIGKILL) return perform(process, KillWorkers{});
+            note("signals its workers");
+            process.workers.suspended = false;
+            stop_workers(process, pick(0, 2) == 0 ? between(0, setup.shutdown_timeout) : between(0, 0.1));
+          },
+          [&](KillWorkers&) {
+            note("kills its workers");
+            process.workers.suspended = true;
+            stop_workers(process, 0.005);
+          },
+          [&](SuspendWorkers& order) {
+            note(order.suspend ? "suspends its workers" : "resumes its workers");
+            process.workers.suspended = order.suspend;
+          },
+          [&](SampleWorkers& order) {
+            later(0.01, [id = order.survey.id](Node& node) { node.on_sampled(id); });
+          },
+          [&](DismissWorkers&) {
+            if (!process.workers.alive()) later(0.001, [](Node& node) { node.on_dismissed(); });
+          },
+          [&](OpenPort&) {
+            later(0, [&process](Node& node) { node.pass_on(PortOpen{std::to_string(process.machine)}); });
+          },
+          [&](TestLinks& order) {
+            LinksTested result;
+            for (const std::string& address : order.addresses) {
+              const int peer = std::stoi(address);
+              result.reached.push_back(peer == process.machine ||
+                                       (linked(process.machine, peer) && !firewalled.contains(peer) &&
+                                        !firewalled.contains(process.machine)));
+            }
+            later(between(0, kLinkSeconds), [result](Node& node) { node.pass_on(result); });
+          },
+          [&](Say& say) { note("says: " + say.text); },
+          [&](Exit& exit) {
+            note(fmt::format("exits with {}: {}", exit.verdict.exit_code, exit.verdict.reason));
+            process.verdict = exit.verdict;
+            kill(process);
+          },
+          [](auto&) {},
+      },
+      action);
 }
 
 void World::perform(Process& process, LinkAction action) {
   std::vector<Ending>& home = homes_[setup.shared_home ? 0 : process.machine];
   const auto later = [&](const std::function<void(Link&)>& event) {
-    after(latency(), [this, &process, event] { tell(process, [=, this, &process] { event(process.participant->link(now)); }); });
+    after(latency(), [this, &process, event] {
+      tell(process, [=, this, &process] { event(process.participant->link(now)); });
+    });
   };
   std::visit(Overloaded{
                  [&](Dial& order) {
@@ -229,8 +239,9 @@ void World::listen(Process& process, bool only_at_endpoint) {
     const bool by_etcd = setup.backend == Backend::kEtcd;
     Link::Listening result{.at_endpoint = !by_etcd && !setup.has_store && process.machine == 0};
     const auto port = static_cast<uint16_t>(by_etcd ? 30000 + added_ % 30000 : kEndpointPort);
-    const bool taken = std::ranges::any_of(
-        processes, [&](const Process& other) { return other.machine == process.machine && other.port == port; });
+    const bool taken = std::ranges::any_of(processes, [&](const Process& other) {
+      return other.machine == process.machine && other.port == port;
+    });
     if (!taken && (result.at_endpoint || !only_at_endpoint)) result.port = process.port = port;
     if (setup.backend == Backend::kStatic && !result.at_endpoint && process.node().join().node_rank == 0) {
       result.mistake = "it is not the endpoint's host";
@@ -243,7 +254,8 @@ void World::listen(Process& process, bool only_at_endpoint) {
 /// A call that is cut off on its way back has still taken effect.
 void World::call_etcd(Process& process, EtcdCall call) {
   const double begins = std::max(now, process.etcd_free) + latency();
-  const bool arrives = passes(process.machine, kServer) && (passes(kServer, process.machine) || pick(0, 1) == 0);
+  const bool arrives =
+      passes(process.machine, kServer) && (passes(kServer, process.machine) || pick(0, 1) == 0);
   const bool answered = arrives && linked(process.machine, kServer);
   process.etcd_free = begins + (answered ? latency() + 1e-6 : kEtcdTimeout);
   const auto reply = std::make_shared<EtcdReply>();

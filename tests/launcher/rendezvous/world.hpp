@@ -33,7 +33,7 @@ struct Process {
   std::optional<Host> store;
 
   FakeWorkers workers;
-  int generation = 0;  ///< Rises with each order to the workers, which voids what was due from the last.
+  int generation = 0;   ///< Rises with each order to the workers, which voids what was due from the last.
   bool broken = false;  ///< Its workers fail at once, for good.
   std::optional<Verdict> verdict;
 
@@ -47,7 +47,9 @@ struct Process {
 
   bool gone() const { return state == State::kGone; }
   const Node& node() const { return participant->node(); }
-  Coordinator* coordinator(double now) { return store ? &store->coordinator() : participant->link(now).coordinator(); }
+  Coordinator* coordinator(double now) {
+    return store ? &store->coordinator() : participant->link(now).coordinator();
+  }
 };
 
 class World {
@@ -90,7 +92,9 @@ class World {
   bool step();
   void trace(const std::string& text) const;
   int pick(int lowest, int highest) { return std::uniform_int_distribution(lowest, highest)(random_); }
-  double between(double lowest, double highest) { return std::uniform_real_distribution(lowest, highest)(random_); }
+  double between(double lowest, double highest) {
+    return std::uniform_real_distribution(lowest, highest)(random_);
+  }
 
   const Setup setup;
   double now = 0;
@@ -122,7 +126,9 @@ class World {
     double time;
     uint64_t order;
     Event event;
-    bool operator>(const Timed& other) const { return std::tie(time, order) > std::tie(other.time, other.order); }
+    bool operator>(const Timed& other) const {
+      return std::tie(time, order) > std::tie(other.time, other.order);
+    }
   };
   std::vector<Timed> events_;
   uint64_t added_ = 0;
@@ -135,7 +141,9 @@ class World {
 };
 
 inline constexpr uint16_t kEndpointPort = 29400;
-inline std::string address_of(int machine, uint16_t port) { return "m" + std::to_string(machine) + ":" + std::to_string(port); }
+inline std::string address_of(int machine, uint16_t port) {
+  return "m" + std::to_string(machine) + ":" + std::to_string(port);
+}
 
 /// One TCP connection. End 0 has dialled end 1.
 struct Connection {
@@ -143,7 +151,8 @@ struct Connection {
     Process* process = nullptr;
     bool open = true;
     int missed_beats = 0;
-    std::deque<std::pair<double, Event>> sent;  ///< Under way to the other end, each with its time of arrival.
+    std::deque<std::pair<double, Event>>
+        sent;  ///< Under way to the other end, each with its time of arrival.
   };
   std::array<End, 2> ends;
   ConnectionId id = 0;

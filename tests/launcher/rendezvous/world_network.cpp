@@ -40,15 +40,18 @@ void World::dial(Process& process, const Dial& order, int tries) {
     const std::string address =
         order.address.empty() ? address_of(setup.has_store ? kServer : 0, kEndpointPort) : order.address;
     const int machine = std::stoi(address.substr(1));
-    const auto listener = std::ranges::find_if(
-        processes, [&](const Process& each) { return each.port != 0 && address_of(each.machine, each.port) == address; });
+    const auto listener = std::ranges::find_if(processes, [&](const Process& each) {
+      return each.port != 0 && address_of(each.machine, each.port) == address;
+    });
     const bool found = listener != processes.end();
     const bool answers = linked(process.machine, machine) && process.state == Process::State::kRunning &&
                          (!found || listener->state == Process::State::kRunning);
-    if (!answers) return tries == kConnectTries ? end_with(Closure::kBroken) : dial(process, order, tries + 1);
+    if (!answers)
+      return tries == kConnectTries ? end_with(Closure::kBroken) : dial(process, order, tries + 1);
     if (!found) return end_with(Closure::kNoListener);
 
-    const auto connection = std::make_shared<Connection>(Connection{{{{&process}, {&*listener}}}, order.connection});
+    const auto connection =
+        std::make_shared<Connection>(Connection{{{{&process}, {&*listener}}}, order.connection});
     connections_.push_back(connection);
     process.dialled[order.connection] = connection;
     std::erase_if(listener->accepted, [](const Shared& each) { return !each->ends[1].open; });
@@ -72,7 +75,8 @@ void World::flow(const Shared& connection, int from) {
   auto& [sender, open, missed, sent] = connection->ends[from];
   Connection::End& receiver = connection->ends[1 - from];
   if (!passes(sender->machine, receiver.process->machine)) {
-    // The kernel gives up on what a closed socket has yet to send, and leaves only its answer to the peer: a reset.
+    // The kernel gives up on what a closed socket has yet to send, and leaves only its answer to the peer: a
+    // reset.
     if (!open && sent.size() > 1) sent.erase(sent.begin(), sent.end() - 1);
     return;
   }
@@ -82,7 +86,8 @@ void World::flow(const Shared& connection, int from) {
     tell(*receiver.process, [this, connection, from, arrival = std::move(arrival)] {
       Connection::End& end = connection->ends[1 - from];
       if (!end.open) return;
-      if (std::exchange(end.missed_beats, 0) > Rules::kBeatsToSilence) on_silence(*connection, 1 - from, false);
+      if (std::exchange(end.missed_beats, 0) > Rules::kBeatsToSilence)
+        on_silence(*connection, 1 - from, false);
       arrival();
     });
   }
@@ -91,7 +96,9 @@ void World::flow(const Shared& connection, int from) {
 void World::send_up(Process& process, Send order) {
   const auto found = process.dialled.find(order.connection);
   if (found == process.dialled.end()) return;
-  carry(found->second, 0, [this, connection = found->second, message = std::move(order.message)] { on_up(connection, message); });
+  carry(found->second, 0, [this, connection = found->second, message = std::move(order.message)] {
+    on_up(connection, message);
+  });
 }
 
 void World::on_up(const Shared& connection, Up message) {
@@ -105,7 +112,9 @@ void World::on_up(const Shared& connection, Up message) {
   } else if (auto* rival = std::get_if<Announce>(&message); rival != nullptr && rival->address.empty()) {
     rival->address = address_of(client.machine, kEndpointPort);
   }
-  if (setup.traces) trace(fmt::format("  {} <- {} {}", server.name, client.name, std::visit([](auto& m) { return m.kType; }, message)));
+  if (setup.traces)
+    trace(fmt::format("  {} <- {} {}", server.name, client.name,
+                      std::visit([](auto& m) { return m.kType; }, message)));
   if (server.store) return server.store->coordinator().receive(connection->node, std::move(message), now);
   server.participant->link(now).receive_from(connection->node, std::move(message));
 }
@@ -134,10 +143,12 @@ void World::beat(const Shared& connection, int end) {
     carry(connection, 0, [connection, sent = now] { connection->last_beat = sent; });
   } else {
     carry(connection, 1, [this, connection, echoed = connection->last_beat] {
-      if (echoed != -kNever) connection->ends[0].process->participant->link(now).on_echo(connection->id, echoed);
+      if (echoed != -kNever)
+        connection->ends[0].process->participant->link(now).on_echo(connection->id, echoed);
     });
   }
-  if (own.missed_beats++ == Rules::kBeatsToSilence) tell(*own.process, [&] { on_silence(*connection, end, true); });
+  if (own.missed_beats++ == Rules::kBeatsToSilence)
+    tell(*own.process, [&] { on_silence(*connection, end, true); });
 }
 
 void World::on_silence(const Connection& connection, int end, bool silent) {

@@ -16,8 +16,8 @@ namespace dtrain::agent {
 /// For Python there is one for each slot, with the modules that the running workers were seen to import
 /// before doing anything that could matter to them. The engine's survivors stay, so it needs only one.
 ///
-/// They never cost the job its memory. They go as it fills, and failing that are the OOM killer's first choice.
-/// Once memory has been short, none is loaded again.
+/// They never cost the job its memory. They go as it fills, and failing that are the OOM killer's first
+/// choice. Once memory has been short, none is loaded again.
 class Spares {
  public:
   Spares(boost::asio::io_context& io, const options::Settings& settings, LogLayout& layout);

@@ -10,8 +10,8 @@
 
 namespace dtrain::cluster {
 
-/// Whether Slurm's variables for a step describe this process. Whatever is started from within a step inherits
-/// them, a batch job too, so only the task that this process runs under can tell.
+/// Whether Slurm's variables for a step describe this process. Whatever is started from within a step
+/// inherits them, a batch job too, so only the task that this process runs under can tell.
 bool is_slurm_task(const os::Environment& environment);
 
 /// For such a task, takes the nodes, this node's rank, the endpoint and the GPUs from Slurm.

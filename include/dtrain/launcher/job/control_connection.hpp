@@ -40,7 +40,8 @@ class ControlConnection {
   /// Starts heartbeats. Silence is counted in missed beats rather than on the clock, so that time for which
   /// this process was itself suspended or starved is not held against the peer.
   ///
-  /// A node's heartbeat is a line with the time on its clock, and the coordinator's repeats the latest of those.
+  /// A node's heartbeat is a line with the time on its clock, and the coordinator's repeats the latest of
+  /// those.
   void beat_by(const rendezvous::Rules& rules);
 
   const boost::asio::ip::tcp::endpoint& local() const { return local_; }

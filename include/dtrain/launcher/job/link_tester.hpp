@@ -14,8 +14,8 @@ namespace dtrain::job {
 
 /// A node's end of rendezvous::LinkTest. Its port is open for as long as it lives.
 ///
-/// A link works if it carries several full packets one way and a byte back, which a path that drops only large
-/// packets does not.
+/// A link works if it carries several full packets one way and a byte back, which a path that drops only
+/// large packets does not.
 class LinkTester {
  public:
   explicit LinkTester(boost::asio::io_context& io);

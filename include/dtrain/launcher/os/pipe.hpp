@@ -16,8 +16,8 @@ struct Pipe {
 /// Throws Error.
 Pipe open_pipe();
 
-/// Appends all that comes from `source` to a file, in a process that outlives this one. The file does not grow
-/// past `limit` bytes.
+/// Appends all that comes from `source` to a file, in a process that outlives this one. The file does not
+/// grow past `limit` bytes.
 void copy_in_background(UniqueFd source, const std::filesystem::path& file, std::optional<uint64_t> limit);
 
 /// Opens /dev/null on any closed standard stream, so that no other file takes its number.

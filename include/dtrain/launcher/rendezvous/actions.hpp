@@ -62,7 +62,8 @@ struct Exit {
 
 using ConnectionId = int;
 
-/// Answered in a bounded time by Link::on_open or Link::on_closed. An address is "host:port"; an empty one is the endpoint.
+/// Answered in a bounded time by Link::on_open or Link::on_closed. An address is "host:port"; an empty one is
+/// the endpoint.
 struct Dial {
   ConnectionId connection = 0;
   std::string address;
@@ -107,7 +108,8 @@ struct EtcdReply {
   int64_t revision = 0;  ///< It rises with every write.
   std::string own_host;  ///< The address from which etcd was reached.
 };
-/// Without etcd, endings are kept in a file of the user's. Answered by Link::on_endings and on_ending_written.
+/// Without etcd, endings are kept in a file of the user's. Answered by Link::on_endings and
+/// on_ending_written.
 struct ReadEndings {};
 struct WriteEnding {
   Ending ending;

@@ -15,7 +15,8 @@ inline constexpr double kWriteSeconds = 3;
 
 /// Runs a coordinator in this process: has its decisions recorded, delivers them, and ends its term.
 ///
-/// - With etcd, an attempt starts, and the job's end is told, only after etcd has it. A coordinator that cannot
+/// - With etcd, an attempt starts, and the job's end is told, only after etcd has it. A coordinator that
+/// cannot
 ///   reach etcd when it needs to steps down, so that one which can is elected.
 /// - It stays after its last word until every node that it hears has gone, or could no longer take over.
 class Host {

@@ -29,8 +29,8 @@ struct Verdict {
   bool operator==(const Verdict&) const = default;
 };
 
-/// What follows the latest attempt, as far as that is decided. The coordinator tells all nodes before it acts,
-/// so that whoever takes over decides alike. Within an attempt, a later value replaces an earlier one.
+/// What follows the latest attempt, as far as that is decided. The coordinator tells all nodes before it
+/// acts, so that whoever takes over decides alike. Within an attempt, a later value replaces an earlier one.
 enum class Sequel {
   kRestart,      ///< Its end costs a restart. This holds for as long as it runs.
   kFreeRestart,  ///< It is being stopped for a node that came or was told to go.

@@ -38,7 +38,8 @@ class Link {
     std::string endpoint;       ///< For messages: "gpu-01:29400".
     std::string local_address;  ///< What this node advertises in etcd, if the user said.
     double etcd_lease_seconds = 5;
-    bool once = false;  ///< The job's id is used for one launch, whose end also binds launchers started later.
+    bool once =
+        false;  ///< The job's id is used for one launch, whose end also binds launchers started later.
   };
   /// The answer to Listen.
   struct Listening {
@@ -142,7 +143,7 @@ class Link {
     bool own_process = false;
     std::string seat;
     double lease_until = -kNever;
-    bool dead = false;    ///< So its seat in etcd may be taken, and its own node is not waited for.
+    bool dead = false;  ///< So its seat in etcd may be taken, and its own node is not waited for.
   } known_;
   std::optional<std::string> referral_;  ///< Where a coordinator has said that the job is, or will be.
   double inherits_until_ = -kNever;

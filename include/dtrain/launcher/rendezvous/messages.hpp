@@ -215,8 +215,8 @@ struct TestLinks {
 /// A coordinator's last word to the nodes of a job that goes on. It also answers a Join where there is none.
 struct Handover {
   static constexpr auto kType = "handover";
-  std::string address;     ///< Of the coordinator that the job has now, if it is known to have one.
-  bool in_order = false;   ///< No attempt is under way, here or anywhere.
+  std::string address;    ///< Of the coordinator that the job has now, if it is known to have one.
+  bool in_order = false;  ///< No attempt is under way, here or anywhere.
   std::optional<report::Cause> cause;  ///< Of the failure of an attempt that it leaves unfinished.
 };
 

@@ -44,7 +44,8 @@ class Node {
   /// With how the check failed, or nothing.
   void on_health(std::string failure);
   void on_dismissed();
-  /// A Stalled, a Query or an answer for the test of the links. It is lost if there is no coordinator to hear.
+  /// A Stalled, a Query or an answer for the test of the links. It is lost if there is no coordinator to
+  /// hear.
   void pass_on(Up message) { send(std::move(message)); }
 
   // From the link.
@@ -105,9 +106,9 @@ class Node {
     double announce_stop_at = kNever;
 
     std::optional<Loss> loss;
-    std::string coordinator;           ///< Where the lost one was.
+    std::string coordinator;             ///< Where the lost one was.
     std::optional<report::Cause> cause;  ///< As that one last saw it.
-    bool vouched_for = false;          ///< Its loss was orderly, or was seen within the lease.
+    bool vouched_for = false;            ///< Its loss was orderly, or was seen within the lease.
     bool uncertain = false;  ///< No coordinator will ever be able to tell whether it was superseded.
     bool superseded = false;
     bool concluded = false;

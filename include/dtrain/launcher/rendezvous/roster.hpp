@@ -81,8 +81,8 @@ class Roster {
 
 /// Holds something against a node, which may make it suspect.
 void add_strike(JobState& job, NodeRecord& node, Strike::Kind kind, double seconds);
-/// Gives a node that has just joined its own strikes, and the recent ones of launchers that its host has lost.
-/// Launchers that run side by side on a host do not answer for each other.
+/// Gives a node that has just joined its own strikes, and the recent ones of launchers that its host has
+/// lost. Launchers that run side by side on a host do not answer for each other.
 void inherit_strikes(JobState& job, NodeRecord& node, const Roster& roster, double seconds);
 
 }  // namespace dtrain::rendezvous

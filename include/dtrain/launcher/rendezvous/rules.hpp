@@ -14,8 +14,8 @@ struct Rules {
   int max_restarts = 0;
   double join_timeout = 600;
   double replacement_timeout = 600;  ///< How long a job that has started waits for a node that has gone.
-  double last_call = 30;  ///< How long the first attempt waits for more nodes once it has enough.
-  double silence = 4;     ///< A node unheard for this long is silent.
+  double last_call = 30;             ///< How long the first attempt waits for more nodes once it has enough.
+  double silence = 4;                ///< A node unheard for this long is silent.
   double hang_warning = 60;
   double hang_timeout = 0;  ///< 0 leaves a hang to the collective's own timeout.
   double max_backoff = 30;

@@ -45,7 +45,7 @@ struct RankEvidence {
 
   /// When dtrain signalled it to stop. What it did afterwards may be the doing of that signal.
   std::optional<double> stop_time;
-  bool killed = false;  ///< dtrain went on to send SIGKILL.
+  bool killed = false;    ///< dtrain went on to send SIGKILL.
   int passed_signal = 0;  ///< The last that its launcher got and passed on to it, such as SIGUSR1.
 
   /// It exited with 0 of its own accord.
@@ -64,7 +64,7 @@ struct NodeEvidence {
   std::string lost;     ///< How the node was lost, as "its launcher died". Its ranks' evidence is then old.
   int stop_signal = 0;  ///< The signal that told its launcher to stop; SIGINT also for `dtrain stop`.
   bool after_failure = false;  ///< It was lost or told to stop only once the attempt had failed.
-  int store_port = 0;   ///< The MASTER_PORT that its workers were given.
+  int store_port = 0;          ///< The MASTER_PORT that its workers were given.
   /// Since the attempt started: in the job's cgroup if it counts them, else on the host.
   uint64_t oom_kills = 0;
   uint64_t memory_limit_bytes = 0;  ///< The cgroup's, or else the host's memory.

@@ -30,7 +30,8 @@ class Server {
   using ForeignHandler = std::function<void(boost::asio::ip::tcp::socket, std::string)>;
 
   /// Without a handler, foreign connections are closed.
-  explicit Server(boost::asio::io_context& io, ForeignHandler on_foreign = {}, Limits limits = {}, Access access = Access::kAnyone);
+  explicit Server(boost::asio::io_context& io, ForeignHandler on_foreign = {}, Limits limits = {},
+                  Access access = Access::kAnyone);
   ~Server();
 
   /// Accepts clients from a listening socket. One server may have several.
