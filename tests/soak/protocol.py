@@ -50,7 +50,16 @@ class Soak:
 
     def start(self, host, edition=None, script=None):
         endpoint = self.etcd.address if self.etcd else f"{self.network.address(0)}:29400"
-        meeting = ("--rdzv-backend", self.backend, "--rdzv-endpoint", endpoint, "--rdzv-id", "job", "--rdzv-conf", CONF)
+        meeting = (
+            "--rdzv-backend",
+            self.backend,
+            "--rdzv-endpoint",
+            endpoint,
+            "--rdzv-id",
+            "job",
+            "--rdzv-conf",
+            CONF,
+        )
         flags = ("--nnodes", "2:3", "--max-restarts", 1000, "--restart-backoff", 0)
         program = ["--no-python", script or self.script, self.box.folder, edition or self.edition]
         home = {"XDG_STATE_HOME": self.box.folder / "home"}
@@ -61,7 +70,9 @@ class Soak:
     def launch_all(self):
         self.nodes = [self.start(host) for host in HOSTS]
         self.strikes, self.attempt = Counter(), -1
-        self.launches.append(eventually(lambda: next((x.launch for x in self.check() if x.launch not in self.launches), None)))
+        self.launches.append(
+            eventually(lambda: next((x.launch for x in self.check() if x.launch not in self.launches), None))
+        )
         self.settle(3)
         assert self.attempt == 0
 
@@ -75,11 +86,19 @@ class Soak:
             own = [other for other in self.lines if other.launch == line.launch]
             assert line.launch not in self.ended, f"rule 2: {vars(line)} after the end"
             assert all(other.attempt <= line.attempt for other in own), f"rule 1: {vars(line)} is superseded"
-            assert all(other.edition == line.edition for other in own), f"rule 3: {vars(line)} is of another launch"
+            assert all(other.edition == line.edition for other in own), (
+                f"rule 3: {vars(line)} is of another launch"
+            )
             if line.what == "starts":
-                assert (line.attempt, line.rank) not in {(x.attempt, x.rank) for x in own}, f"rule 1: a second {vars(line)}"
+                assert (line.attempt, line.rank) not in {(x.attempt, x.rank) for x in own}, (
+                    f"rule 1: a second {vars(line)}"
+                )
                 beside = [x for x in self.lines[-9:] if (x.launch, x.attempt) != (line.launch, line.attempt)]
-                running = [vars(x) for x in beside if alive(x.pid) and process_state(x.pid) != "T" and x.host not in self.hidden]
+                running = [
+                    vars(x)
+                    for x in beside
+                    if alive(x.pid) and process_state(x.pid) != "T" and x.host not in self.hidden
+                ]
                 assert not running, f"rule 1: {vars(line)} beside {running}"
             self.lines = [*self.lines[-200:], line]
         return self.lines
@@ -89,7 +108,9 @@ class Soak:
 
         def under_way():
             started = [x for x in self.check() if x.what == "starts" and x.launch == self.launches[-1]]
-            latest = [x for x in started if x.attempt == started[-1].attempt > self.attempt and x.size == size]
+            latest = [
+                x for x in started if x.attempt == started[-1].attempt > self.attempt and x.size == size
+            ]
             return len(latest) == size and latest
 
         self.workers = {line.host: line for line in eventually(under_way, f"an attempt of {size}")}
@@ -270,7 +291,10 @@ class Soak:
         while self.done.total() < count:
             fault, launches = self.dice.choice(faults), len(self.launches)
             fault()
-            spared = len(self.launches) > launches and fault not in (self.relaunch, self.end_job_behind_nodes_back)
+            spared = len(self.launches) > launches and fault not in (
+                self.relaunch,
+                self.end_job_behind_nodes_back,
+            )
             self.done[fault.__name__] += not spared
         self.finish(self.nodes)
         print(f"{self.backend}: {count} faults, {len(self.launches)} launches, {dict(self.done)}", flush=True)

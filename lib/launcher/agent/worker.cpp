@@ -142,17 +142,12 @@ void Worker::pass_signal(int signal) {
 /// leaves out a wrapper that would die of it and forks that inherited the handler. Else the worker itself.
 std::vector<pid_t> Worker::rank_processes(int signal) {
   channel_.drain();
-  if (seen_.pid == 0) return {};
-  std::vector<os::Process> family = os::descendants(seen_.pid);
-  const WorkerChannel::Peer* peer = channel_.peer();
-  if (peer != nullptr &&
-      (peer->pid == seen_.pid || std::ranges::count(family, peer->pid, &os::Process::pid) > 0)) {
-    return {peer->pid};
-  }
-  family.insert(family.begin(), os::find_process(seen_.pid).value_or(os::Process{}));
+  if (const WorkerChannel::Peer* peer = channel_.peer()) return {peer->pid};
+  const std::optional<os::Process> own = os::find_process(seen_.pid);
+  if (!own) return {};
   std::vector<pid_t> handlers;
   std::set<pid_t> covered;
-  for (const os::Process& process : family) {
+  for (const os::Process& process : own->catches(signal) ? std::vector{*own} : os::descendants(own->pid)) {
     if (!covered.contains(process.parent) && !process.catches(signal)) continue;
     if (!covered.contains(process.parent)) handlers.push_back(process.pid);
     covered.insert(process.pid);

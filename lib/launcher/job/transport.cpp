@@ -15,8 +15,7 @@ using boost::asio::ip::tcp;
 constexpr double kConnectSeconds = 3;
 
 store::Access access_for(const Settings& settings) {
-  const bool is_private =
-      settings.rules.max_nodes == 1 && !settings.open_store && settings.backend != Backend::kEtcd;
+  const bool is_private = settings.rules.max_nodes == 1 && !settings.open_store;
   return is_private ? store::Access::kOwnUser : store::Access::kAnyone;
 }
 

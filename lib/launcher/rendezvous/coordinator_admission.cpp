@@ -33,7 +33,7 @@ void Coordinator::admit(Join join) {
 
   const bool first = roster_.size() == 0 && job_.attempts == 0;
   std::string objection = roster_.objection(first ? join.rules : rules_, join);
-  if (!first && rules_.max_nodes == 1 && roster_.contains(setup_.host_node) && setup_.address.empty()) {
+  if (!first && rules_.max_nodes == 1 && roster_.contains(setup_.host_node)) {
     objection = "it belongs to another job, of one node. Use --standalone, or another port.";
   }
   if (objection.empty() && job_.attempts > 0 && !join.obstacle.empty()) {

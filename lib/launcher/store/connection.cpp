@@ -6,6 +6,9 @@
 #include <array>
 #include <cstring>
 
+#include "dtrain/launcher/os/log.hpp"
+#include "dtrain/launcher/os/socket_owner.hpp"
+
 namespace dtrain::store {
 namespace {
 
@@ -21,14 +24,26 @@ constexpr auto kQuietTime = std::chrono::milliseconds(500);
 
 }  // namespace
 
-Hub::Hub(asio::io_context& io, Server::ForeignHandler foreign_handler, Limits memory_limits)
+Hub::Hub(asio::io_context& io, Server::ForeignHandler foreign_handler, Limits memory_limits, Access allowed)
     : on_foreign(std::move(foreign_handler)),
       limits(memory_limits),
+      access(allowed),
       keys(limits.stored_bytes,
            [this](Client& client) {
              released.push_back(static_cast<Connection&>(client).shared_from_this());
            }),
       vigil(std::make_shared<Vigil>(io)) {}
+
+bool Hub::admits(int socket) {
+  if (access == Access::kAnyone) return true;
+  const std::optional<uid_t> user = os::peer_user(socket);
+  if (user == ::geteuid() || user == uid_t{0}) return true;
+  if (!std::exchange(has_refused, true)) {
+    log::warning("the store refused a connection from {}. If it is the job's own, give --open-store.",
+                 user ? fmt::format("user {}", *user) : "another host or container, or one that had hung up");
+  }
+  return false;
+}
 
 void Hub::shed_memory() {
   while (buffered_bytes + keys.lingering_bytes() > limits.buffered_bytes) {
@@ -102,9 +117,9 @@ void Connection::received(size_t bytes) {
   end_ += bytes;
   streaming_ = end_ == input_.capacity;
   quiet_.reset();
-  if (!std::exchange(has_spoken_, true) && unread().starts_with(Server::kForeignFirstByte)) {
-    hand_over();
-    return;
+  if (!std::exchange(has_spoken_, true)) {
+    if (unread().starts_with(Server::kForeignFirstByte)) return hand_over();
+    if (!hub_->admits(socket_.native_handle())) return close();
   }
   serve();
   if (hub_ && unread().size() > kMaxRequestBytes + kSmallBuffer) close();

@@ -24,13 +24,17 @@ struct Buffer {
 
 /// What the connections of one server share. It outlives every open one.
 struct Hub {
-  Hub(boost::asio::io_context& io, Server::ForeignHandler foreign_handler, Limits memory_limits);
+  Hub(boost::asio::io_context& io, Server::ForeignHandler foreign_handler, Limits memory_limits,
+      Access allowed);
 
+  bool admits(int socket);
   /// Closes connections until what they hold is within the limit.
   void shed_memory();
 
   Server::ForeignHandler on_foreign;
   Limits limits;
+  Access access;
+  bool has_refused = false;
   KeySpace keys;
   Connections strangers;  ///< Yet to complete a request; the oldest first.
   Connections clients;    ///< The one that was active longest ago first.

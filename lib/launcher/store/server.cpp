@@ -10,8 +10,6 @@
 
 #include "connection.hpp"
 #include "dtrain/common/unique_fd.hpp"
-#include "dtrain/launcher/os/log.hpp"
-#include "dtrain/launcher/os/socket_owner.hpp"
 
 namespace dtrain::store {
 namespace {
@@ -36,7 +34,7 @@ rlim_t first_reserved_descriptor() {
 class Server::Impl {
  public:
   Impl(asio::io_context& io, ForeignHandler on_foreign, Limits limits, Access access)
-      : io_(io), access_(access), hub_(io, std::move(on_foreign), limits) {}
+      : io_(io), hub_(io, std::move(on_foreign), limits, access) {}
 
   ~Impl() {
     reset();
@@ -87,7 +85,6 @@ class Server::Impl {
       UniqueFd fd(
           ::accept4(listener.acceptor.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
       if (!fd) return errno == EAGAIN || errno == ECONNABORTED || drop_oldest_stranger();
-      if (!admits(fd.get())) continue;
       if (std::cmp_greater_equal(fd.get(), reserved)) {
         if (!drop_oldest_stranger()) continue;
         fd.reset(::fcntl(fd.get(), F_DUPFD_CLOEXEC, 0));  // Into the number that has come free.
@@ -101,20 +98,6 @@ class Server::Impl {
     return true;
   }
 
-  bool admits(int socket) {
-    if (access_ == Access::kAnyone) return true;
-    const std::optional<uid_t> user = os::peer_user(socket);
-    if (user == ::geteuid() || user == uid_t{0}) return true;
-    // A peer that has already hung up has no owner either, and is not worth a word.
-    char byte = 0;
-    const bool hung_up = !user && ::recv(socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT) == 0;
-    if (!hung_up && !std::exchange(warned_, true)) {
-      log::warning("the store refused a connection from {}. If it is the job's own, give --open-store.",
-                   user ? fmt::format("user {}", *user) : "another host or container");
-    }
-    return false;
-  }
-
   bool drop_oldest_stranger() {
     if (hub_.strangers.empty()) return false;
     hub_.strangers.front()->close();
@@ -122,8 +105,6 @@ class Server::Impl {
   }
 
   asio::io_context& io_;
-  Access access_;
-  bool warned_ = false;
   Hub hub_;
   std::vector<std::shared_ptr<Listener>> listeners_;
 };

@@ -4,6 +4,7 @@ conda-forge has the programs, as kubernetes-server and kubernetes-client.
 """
 
 import json
+from datetime import UTC, datetime
 
 import pytest
 from etcd import Etcd
@@ -27,7 +28,11 @@ def kubectl(box):
     }
     box.write("config", json.dumps(config))
     box.start(
-        *(f"--etcd-servers=http://{Etcd(box).address}", "--cert-dir=certificates", "--token-auth-file=tokens"),
+        *(
+            f"--etcd-servers=http://{Etcd(box).address}",
+            "--cert-dir=certificates",
+            "--token-auth-file=tokens",
+        ),
         *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", f"--secure-port={port}"),
         *("--endpoint-reconciler-type=none", "--disable-admission-plugins=ServiceAccount"),
         *("--service-account-key-file=accounts.key", "--service-account-signing-key-file=accounts.key"),
@@ -36,10 +41,23 @@ def kubectl(box):
     )
 
     def run(*arguments, status=0, **options):
-        return box.run("--kubeconfig=config", "--cache-dir=cache", *arguments, program="kubectl", status=status, **options).stdout
+        return box.run(
+            "--kubeconfig=config",
+            "--cache-dir=cache",
+            *arguments,
+            program="kubectl",
+            status=status,
+            **options,
+        ).stdout
 
     eventually(lambda: run("get", "namespace", "default", status=None))
-    controllers = ("--controllers=job-controller,taint-eviction-controller", "--leader-elect=false", "--secure-port=0")
+    controllers = (
+        "--controllers=job-controller,node-lifecycle-controller,taint-eviction-controller",
+        "--node-monitor-grace-period=20s",
+        "--node-monitor-period=1s",
+        "--leader-elect=false",
+        "--secure-port=0",
+    )
     box.start("--kubeconfig=config", *controllers, program="kube-controller-manager")
     return run
 
@@ -50,8 +68,15 @@ def test_a_dead_nodes_pod_is_replaced_under_its_index(kubectl):
         kubectl("create", "-f", "-", input=text, stdin=None)
 
     def pods(index):
-        found = kubectl("get", "pods", "-l", f"batch.kubernetes.io/job-completion-index={index}", "-o", "json")
+        found = kubectl(
+            "get", "pods", "-l", f"batch.kubernetes.io/job-completion-index={index}", "-o", "json"
+        )
         return json.loads(found)["items"]
+
+    def heartbeat(node):
+        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": datetime.now(UTC).strftime("%FT%TZ")}
+        status = json.dumps({"status": {"conditions": [ready]}})
+        return kubectl("patch", "node", node, "--subresource=status", "--type=merge", "-p", status)
 
     kubectl("apply", "--validate=strict", "-f", ROOT / "configs/cluster/kubernetes.yaml")
     for index in range(2):
@@ -59,13 +84,20 @@ def test_a_dead_nodes_pod_is_replaced_under_its_index(kubectl):
         name = pod["metadata"]["name"]
         assert (pod["spec"]["hostname"], pod["spec"]["subdomain"]) == (f"dtrain-{index}", "dtrain")
         create("Node", f"node-{index}")
+        heartbeat(f"node-{index}")
         create("Binding", name, target={"kind": "Node", "name": f"node-{index}"})
-        kubectl("patch", "pod", name, "--subresource=status", "--type=merge", "-p", '{"status":{"phase":"Running"}}')
-        kubectl("taint", "node", f"node-{index}", "node.kubernetes.io/not-ready-", status=None)
+        kubectl(
+            "patch",
+            "pod",
+            name,
+            "--subresource=status",
+            "--type=merge",
+            "-p",
+            '{"status":{"phase":"Running"}}',
+        )
 
-    # The node's kubelet never confirms that the pod has ended.
-    kubectl("taint", "node", "node-1", "node.kubernetes.io/unreachable:NoExecute")
-    both = eventually(lambda: len(found := pods(1)) == 2 and found)
+    # Node 1 is heard no more, and so never confirms that its pod has ended.
+    both = eventually(lambda: heartbeat("node-0") and len(found := pods(1)) == 2 and found)
     assert sorted("deletionTimestamp" in pod["metadata"] for pod in both) == [False, True]
     uid = json.loads(kubectl("get", "job", "dtrain", "-o", "json"))["metadata"]["uid"]
     assert {pod["metadata"]["labels"]["batch.kubernetes.io/controller-uid"] for pod in both} == {uid}

@@ -14,21 +14,53 @@ BUILD = ROOT / "build"
 
 # What is taken out, the rule that it keeps, the file, and each piece of code with what replaces it.
 MUTANTS = [
-    ("comparing command lines", 3, "command.cpp", {"ours.digest.empty() || ours.digest == theirs.digest": "true"}),
+    (
+        "comparing command lines",
+        3,
+        "command.cpp",
+        {"ours.digest.empty() || ours.digest == theirs.digest": "true"},
+    ),
     ("announcing a successor at the endpoint", 1, "link_search.cpp", {'rival_address_ = "";': "{}"}),
     (
         "reading etcd's record before standing",
         2,
         "link_search.cpp",
-        {"if (heed_endings()) return;": "", "ours.attempts > 0) {": "false) {"},
+        {"endings_ = read_endings(view.ended);": "", "ours.attempts > 0) {": "false) {"},
     ),
-    ("killing superseded workers", 1, "node_decisions.cpp", {"attempt.superseded || killed_at_": "killed_at_"}),
-    ("stepping down without etcd", 5, "host.cpp", {"contested || out_.reached(proposed_at_ + lease)": "contested"}),
-    ("a node's lease", 1, "node_decisions.cpp", {"attempt_->vouched_for || !out_.reached(lease_until_)": "true"}),
+    (
+        "killing superseded workers",
+        1,
+        "node_decisions.cpp",
+        {"attempt.superseded || killed_at_": "killed_at_"},
+    ),
+    (
+        "stepping down without etcd",
+        5,
+        "host.cpp",
+        {"contested || out_.reached(proposed_at_ + lease)": "contested"},
+    ),
+    (
+        "a node's lease",
+        1,
+        "node_decisions.cpp",
+        {"attempt_->vouched_for || !out_.reached(lease_until_)": "true"},
+    ),
     ("waiting out the leases", 1, "coordinator_attempts.cpp", {"gathering_.since + rules_.silence": "0"}),
-    ("taking over only within the lease", 2, "link.cpp", {"if (in_lease && named) inherits_until_ = known_.lease_until;": "if (named) inherits_until_ = kNever;"}),
+    (
+        "taking over only within the lease",
+        2,
+        "link.cpp",
+        {
+            "if (in_lease && named) inherits_until_ = known_.lease_until;": "if (named) inherits_until_ = kNever;"
+        },
+    ),
     ("naming a successor", 4, "link.cpp", {"if (in_lease && named)": "if (false)"}),
-    ("keeping the first cause", 6, "live_attempt.cpp", {"after_stop || noticed > explained_at_ + kSameMomentSeconds": "false"}),
+    (
+        "keeping the first cause",
+        6,
+        "live_attempt.cpp",
+        {"after_stop || noticed > explained_at_ + kSameMomentSeconds": "false"},
+    ),
 ]
 
 
@@ -45,7 +77,9 @@ def build(folder, name, changes):
     subprocess.run(compiler, cwd=BUILD, check=True)
 
     # An object that comes first keeps the linker from taking the library's.
-    steps = subprocess.check_output([ROOT / ".deps/bin/ninja", "-C", BUILD, "-t", "commands", "simulate"], text=True)
+    steps = subprocess.check_output(
+        [ROOT / ".deps/bin/ninja", "-C", BUILD, "-t", "commands", "simulate"], text=True
+    )
     link = steps.splitlines()[-1].replace("-o tests/simulate", f"{folder}/mutant.o -o {folder}/simulate")
     subprocess.run(link, shell=True, cwd=BUILD, check=True)
     return folder / "simulate"
@@ -59,7 +93,9 @@ def main(schedules="10000"):
             output = subprocess.run([program, schedules], capture_output=True, text=True, check=False).stdout
         broken = Counter(map(int, re.findall(r"(?m)^seed \d+: rule (\d)", output)))
         missed += not broken[rule]
-        print(f"without {safeguard}: rule {rule} breaks in {broken[rule]} of {schedules} schedules", flush=True)
+        print(
+            f"without {safeguard}: rule {rule} breaks in {broken[rule]} of {schedules} schedules", flush=True
+        )
     return 1 if missed else 0
 
 

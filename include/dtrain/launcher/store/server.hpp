@@ -16,6 +16,7 @@ struct Limits {
   size_t buffered_bytes = size_t{512} << 20;
 };
 
+/// Who may be a client. A foreign connection is for its handler to judge.
 enum class Access {
   kAnyone,
   kOwnUser,  ///< Processes on this host that run as this one's user, or as root.
