@@ -37,8 +37,9 @@ class Bench {
       node.report();
     }
     settle();
-    if (nodes_.front().node.verdict().value().exit_code != 0)
+    if (nodes_.front().node.verdict().value().exit_code != 0) {
       throw std::logic_error("the job did not succeed");
+    }
     return std::chrono::duration<double>(spent_).count();
   }
 

@@ -164,8 +164,9 @@ void Spares::load() {
                   .on_message =
                       [this](const channel::Up& message) {
                         if (!std::holds_alternative<channel::SpareReady>(message)) return;
-                        if (std::ranges::all_of(waiting_, &Worker::is_ready_spare))
+                        if (std::ranges::all_of(waiting_, &Worker::is_ready_spare)) {
                           log::debug("the spares are ready");
+                        }
                       }});
   }
   watch_memory();

@@ -76,8 +76,9 @@ std::vector<std::string> numbers_in(std::string_view ranges) {
         numbers.size() + (*to - *from) >= rendezvous::kMaxNodes) {
       return {};
     }
-    for (uint64_t each = *from; each <= *to; ++each)
+    for (uint64_t each = *from; each <= *to; ++each) {
       numbers.push_back(fmt::format("{:0{}}", each, first.size()));
+    }
   }
   return numbers;
 }
@@ -178,8 +179,9 @@ void apply_slurm(CommandLine& line, const os::Environment& environment) {
                                number(environment, "SLURM_STEP_ID", 0)),
                    "SLURM_JOB_ID");
   if (!chooses_endpoint) return;
-  if (chooses_address)
+  if (chooses_address) {
     line.set_default("master-addr", address_of(names.front(), environment), "SLURM_STEP_NODELIST");
+  }
   line.set_default("master-port", std::to_string(port_for(environment)), "SLURM_JOB_ID");
   if (!is_static(line)) {
     line.set_default("rdzv-endpoint",

@@ -11,8 +11,9 @@ using Addresses = std::vector<os::Address>;
 
 Addresses with_loopback(Addresses addresses, bool version_6) {
   addresses.emplace_back(ip::address_v4::loopback());
-  if (version_6 && os::is_local(ip::address_v6::loopback()))
+  if (version_6 && os::is_local(ip::address_v6::loopback())) {
     addresses.emplace_back(ip::address_v6::loopback());
+  }
   return addresses;
 }
 

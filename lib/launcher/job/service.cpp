@@ -77,8 +77,9 @@ void Service::on_join(PeerHandle peer, rendezvous::Join& join) {
   joined_[peer->node] = peer;
   const auto ours = peer->connection->local().address();
   const auto theirs = peer->connection->remote().address();
-  if (!ours.is_loopback() && (outside_address_.empty() || theirs != ours))
+  if (!ours.is_loopback() && (outside_address_.empty() || theirs != ours)) {
     outside_address_ = ours.to_string();
+  }
   if (!theirs.is_loopback() && theirs != ours) join.address = address_of_peer(*peer->connection);
 }
 

@@ -55,7 +55,7 @@ void Transport::perform(LinkAction action) {
           [&](Delivery& delivery) { service_.deliver(std::move(delivery)); },
           [&](EtcdCall& call) {
             record_.ask([etcd = etcd_, call = std::move(call)] { return etcd->make(call); },
-                        [this](EtcdReply reply) { link_().on_etcd(std::move(reply)); });
+                        [this](const EtcdReply& reply) { link_().on_etcd(reply); });
           },
           [&](ReadEndings&) {
             record_.ask(load_endings,

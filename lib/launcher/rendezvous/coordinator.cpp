@@ -29,8 +29,9 @@ void Coordinator::receive(const NodeId& from, Up message, double now) {
   turn_.now = now;
   if (const auto* rival = std::get_if<Announce>(&message)) {
     const bool can_move = setup_.names_successor || !setup_.address.empty();
-    if (can_move && rival->job_id == rules_.job_id && rival->term > setup_.term)
+    if (can_move && rival->job_id == rules_.job_id && rival->term > setup_.term) {
       step_down(rival->address, now);
+    }
     return;
   }
   NodeRecord* node = roster_.find(from);

@@ -45,7 +45,7 @@ void Coordinator::gather() {
   // An earlier coordinator left the last attempt unfinished. Once all have come, none knows more of it.
   if (!job_.can_go_on(rules_)) {
     // If none of its members has come, it may well be running still, under a coordinator that has lost etcd.
-    const bool is_over = setup_.predecessor_gone || roster_.count(&NodeRecord::was_member) > 0;
+    const bool is_over = setup_.predecessor_gone || roster_.any(&NodeRecord::was_member);
     if (!regrouped() || (!is_over && !turn_.reached(gathering_.since + rules_.join_timeout))) return;
     return finish(job_.sequel == Sequel::kEnd
                       ? job_.verdict
@@ -83,7 +83,7 @@ bool Coordinator::may_start(size_t ready) {
     if (!node.reachable() || node.ready()) return false;
     return node.activity == Activity::kBusy || (!node.dismissal && (!full || node.last_rank));
   };
-  if (roster_.count(awaited) > 0 && !turn_.reached(*gathering_.enough_since + rules_.join_timeout)) {
+  if (roster_.any(awaited) && !turn_.reached(*gathering_.enough_since + rules_.join_timeout)) {
     return false;
   }
   if (has_started_) return turn_.reached(gathering_.not_before);
@@ -161,7 +161,7 @@ void Coordinator::supervise() {
   }
   if (departure_ || stop_request_) {
     const auto stays = [this](const NodeRecord& node) { return attempt_->needs(node.id()) && !node.leave; };
-    const bool others_follow = departure_ && departure_->leave.in_step && roster_.count(stays) > 0;
+    const bool others_follow = departure_ && departure_->leave.in_step && roster_.any(stays);
     stop_reason_ = StopReason::kLeave;
     if (others_follow && !turn_.reached(departure_->time + kStepSignalSeconds)) return judge(std::nullopt);
     const std::string note = departure_ ? fmt::format("{} was told to stop", departure_->host) : "";
@@ -213,7 +213,7 @@ const NodeRecord* Coordinator::newcomer() {
     return !node.reachable() && attempt_->has(node.id());
   };
   if (waiting == roster_.end() || attempt_->full() || attempt_->any_succeeded() || attempt_->failing() ||
-      roster_.count(absent) > 0) {
+      roster_.any(absent)) {
     newcomer_since_.reset();
     return nullptr;
   }

@@ -30,7 +30,7 @@ void Election::call(EtcdCall call, const Callback& done, std::function<void(cons
   });
 }
 
-void Election::on_reply(EtcdReply reply) {
+void Election::on_reply(const EtcdReply& reply) {
   const auto handler = std::move(awaited_.front());
   awaited_.pop_front();
   handler(reply);

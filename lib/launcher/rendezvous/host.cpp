@@ -108,8 +108,10 @@ void Host::store_proposal() {
 
 void Host::record(const Ending& ending) {
   // Only a launch that has run, on several nodes, can have a node that misses its end.
-  if (ending.attempts == 0 || (election_ == nullptr && coordinator_->rules().max_nodes == 1 && !records_all_))
+  if (ending.attempts == 0 ||
+      (election_ == nullptr && coordinator_->rules().max_nodes == 1 && !records_all_)) {
     return;
+  }
   ending_ = ending;
   ended_at_ = out_.now;
   next_call_ = 0;

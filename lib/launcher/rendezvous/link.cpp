@@ -113,18 +113,18 @@ void Link::on_closed(ConnectionId connection, Closure closure, const std::string
   const Connection closed = std::exchange(connection == current_.id ? current_ : dialled_, {});
   if (state_ >= State::kClosing) return;
   if (closure == Closure::kIncompatible) {
-    return fail(fmt::format("cannot join the coordinator at {}: {}", where(closed.address), reason), true);
+    return on_refused(closed.address, ": " + reason);
   }
   if (state_ == State::kConnected) {
     // The coordinator may have seen the same, and evicts a node at once for it. Only dialling again tells.
     node_.set_lease(-kNever);
     go_down();
     // The network of a node that is being taken away may not last long enough to refuse a call.
-    if (closure == Closure::kByPeer && node_.update().leaving) on_coordinator_died();
+    if (closure == Closure::kByPeer && node_.update().leaving) on_coordinator_died(Loss::kSudden);
     return;
   }
   if (closure == Closure::kNoListener) {
-    if (closed.address == known_.address) on_coordinator_died();
+    if (closed.address == known_.address) on_coordinator_died(Loss::kSudden);
     if (election_ && closed.address == election_->view().holder()) dead_seat_ = election_->view().seat;
     if (closed.address == referral_ && node_.job().attempts == 0) referral_.reset();
   }
@@ -135,17 +135,16 @@ void Link::on_message(Down message) {
   if (state_ >= State::kClosing) return;
   if (const auto* refused = std::get_if<Refused>(&message)) {
     const std::string holder = refused->holder.empty() ? "" : ", which is " + refused->holder;
-    return fail(fmt::format("cannot join the coordinator at {}{}: {}", where(current_.address), holder,
-                            refused->reason),
-                /*refused=*/true);
+    return on_refused(std::string(current_.address), fmt::format("{}: {}", holder, refused->reason));
   }
   if (auto* handover = std::get_if<Handover>(&message)) return on_handover(std::move(*handover));
   const auto* welcome = std::get_if<Welcome>(&message);
   if (welcome == nullptr) return node_.receive(std::move(message));
 
   // With etcd, the new coordinator can say whether this node is superseded, so the loss need not.
-  if (known_.id != welcome->coordinator)
-    lose_coordinator(election_ || out_.now >= known_.lease_until, {}, /*is_replaced=*/true);
+  if (known_.id != welcome->coordinator) {
+    lose_coordinator(Loss::kReplaced, election_ || out_.now >= known_.lease_until);
+  }
   drop(replaced_);
   current_.welcomed = !host_;
   known_ = {.id = welcome->coordinator,
@@ -160,6 +159,15 @@ void Link::on_message(Down message) {
   node_.receive(std::move(message));
   node_.set_lease(known_.lease_until);
   come_up();
+}
+
+void Link::on_refused(const std::string& address, const std::string& reason) {
+  // Another job may have taken the endpoint since this one moved, and that is no word on this one.
+  if (!election_ && node_.job().attempts > 0 && referral_.value_or(address) != address) {
+    drop(current_);
+    return retry("another job has its port");
+  }
+  fail(fmt::format("cannot join the coordinator at {}{}", where(address), reason), /*refused=*/true);
 }
 
 void Link::on_handover(Handover handover) {
@@ -184,10 +192,12 @@ void Link::on_handover(Handover handover) {
   } else {
     retry("it has no coordinator yet");
   }
-  if (handover.in_order && was_welcomed) return on_coordinator_died(/*quietly=*/true);
+  if (handover.in_order && was_welcomed) return on_coordinator_died(Loss::kAnnounced);
   if (was_welcomed) dead_seat_ = known_.seat;
-  if (from_ours)
-    lose_coordinator(/*in_doubt=*/true, std::move(handover.cause), /*is_replaced=*/false, was_host);
+  if (from_ours) {
+    lose_coordinator(was_host ? Loss::kAnnounced : Loss::kSudden, /*in_doubt=*/true,
+                     std::move(handover.cause));
+  }
   if (was_host && !handover.address.empty()) {
     out_.say(Level::kInfo, fmt::format("the job has its coordinator at {}", handover.address));
   }
@@ -195,7 +205,7 @@ void Link::on_handover(Handover handover) {
 }
 
 /// Its process is known to have ended, or to be about to.
-void Link::on_coordinator_died(bool quietly) {
+void Link::on_coordinator_died(Loss loss) {
   if (known_.id.empty()) return;
   known_.dead = true;
   dead_seat_ = known_.seat;
@@ -204,24 +214,24 @@ void Link::on_coordinator_died(bool quietly) {
   const bool in_lease = out_.now < known_.lease_until;
   const std::optional<std::string>& successor = node_.update().successor;
   if (successor) referral_ = successor->empty() ? known_.address : *successor;
-  // A launcher that holds the endpoint's port is where replacements look, so it coordinates the wait for
-  // them.
+  // Replacements look at the endpoint, so a launcher that holds its port coordinates the wait for them.
   const bool named = successor ? *successor == known_.own_address : !election_ && listening_;
   if (in_lease && named) inherits_until_ = known_.lease_until;
-  lose_coordinator(/*in_doubt=*/!in_lease, {}, /*is_replaced=*/false, quietly);
+  lose_coordinator(loss, /*in_doubt=*/!in_lease);
   if (named) tries_ = 0;
 }
 
-void Link::lose_coordinator(bool in_doubt, std::optional<report::Cause> cause, bool is_replaced,
-                            bool quietly) {
+void Link::lose_coordinator(Loss loss, bool in_doubt, std::optional<report::Cause> cause) {
   if (std::exchange(known_.id, {}).empty()) return;
-  if (!quietly) out_.say(Level::kWarning, fmt::format("lost the coordinator at {}", where(known_.address)));
+  if (loss != Loss::kAnnounced) {
+    out_.say(Level::kWarning, fmt::format("lost the coordinator at {}", where(known_.address)));
+  }
   if (current_.welcomed) drop(current_);
   drop(replaced_);
   down_since_ = out_.now;
   node_.lose_coordinator(where(known_.address), in_doubt, std::move(cause));
   // Every node that had the same news comes to this, and a coordinator would as well.
-  if (!is_replaced && !node_.job().can_go_on(node_.rules())) node_.end_job_alone();
+  if (loss != Loss::kReplaced && !node_.job().can_go_on(node_.rules())) node_.end_job_alone();
 }
 
 void Link::come_up() {
@@ -254,7 +264,8 @@ void Link::stop_listening() {
 }
 
 void Link::fail(const std::string& reason, bool refused) {
-  const int exit_code = node_.job().attempts > 0 ? kNodeLostExitCode : refused ? 2 : 1;
+  const int before_start = refused ? 2 : 1;
+  const int exit_code = node_.job().attempts > 0 ? kNodeLostExitCode : before_start;
   node_.set_connected(false);
   node_.give_up({report::Outcome::kFailed, exit_code, reason}, /*superseded=*/refused);
 }

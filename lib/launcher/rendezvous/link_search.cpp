@@ -143,8 +143,9 @@ void Link::on_look(Result result) {
   if (const JobState& ours = node_.job(); ours.attempts > 0) {
     const std::string recorded = read_state(view.ledger).launch;
     if (recorded.empty()) return try_again("it has no record of this launch");
-    if (recorded != ours.launch)
+    if (recorded != ours.launch) {
       return fail("a later launch of this job has taken its place", /*refused=*/true);
+    }
   }
   if (!view.seat.empty() && view.seat != dead_seat_ && !election_->names_us()) return dial(view.holder());
   // Workers that could not go on without the silent coordinator's are better left to train until it is back.
@@ -187,11 +188,13 @@ void Link::stand() {
   const JobState recorded = read_state(election_->view().ledger);
   next_step(Step::kAnswer, kNever);
   election_->stand(address, in_this_round([=, this](Result result) {
-                     if (result != Result::kDone)
+                     if (result != Result::kDone) {
                        return retry(result == Result::kNoAnswer ? election_->problem() : problem_);
+                     }
                      // It may live on, cut off from etcd, with nodes that have no reason to look there.
-                     if (!recorded.address.empty() && recorded.address != address)
+                     if (!recorded.address.empty() && recorded.address != address) {
                        rival_address_ = recorded.address;
+                     }
                      host({.term = election_->term(),
                            .address = address,
                            .predecessor_gone = known_.dead && known_.address == recorded.address,
@@ -200,7 +203,7 @@ void Link::stand() {
 }
 
 void Link::host(Coordinator::Setup setup) {
-  lose_coordinator(/*in_doubt=*/true, {}, /*is_replaced=*/true);
+  lose_coordinator(Loss::kReplaced, /*in_doubt=*/true);
   drop(current_);
   drop(replaced_);
   next_step(Step::kAnswer, kNever);

@@ -262,8 +262,9 @@ void LiveAttempt::stop(Stop stop) {
   const bool still_waiting =
       turn_.now - warning_.confirmed <= std::max(rules_.hang_warning / 4, kSurveySeconds);
   if (still_waiting && !failing() && evidence_.waited_seconds == 0) record_.waiting = warning_.cause;
-  if (stop.cause && stop.note.empty() && stop.cause->kind != report::Kind::kPreempted)
+  if (stop.cause && stop.note.empty() && stop.cause->kind != report::Kind::kPreempted) {
     stopped_at_ = turn_.now;
+  }
   stop_ = std::move(stop);
   turn_.send(present(), *stop_);
 }

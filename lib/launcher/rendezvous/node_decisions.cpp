@@ -107,8 +107,9 @@ void Node::give(Order order) {
     return out_.add(KillWorkers{});
   }
   if (order != Order::kStop) {
-    if (order == Order::kSuspend || before == Order::kSuspend)
+    if (order == Order::kSuspend || before == Order::kSuspend) {
       out_.add(SuspendWorkers{order == Order::kSuspend});
+    }
     return;
   }
   StopWorkers stop{.signal = leave_ ? leave_->signal : SIGTERM};
@@ -157,11 +158,12 @@ void Node::conclude_alone() {
   if (attempt.loss && !resized) {
     if (!cut_off) seen.nodes.push_back(start.coordinator_seat.blank_evidence());
     report::NodeEvidence& lost = seen.nodes.back();
-    if (lost.host.empty())
+    if (lost.host.empty()) {
       lost.host = attempt.coordinator.empty() ? "the coordinator's host" : attempt.coordinator;
-    lost.lost = cut_off                                  ? "it was cut off from the job"
-                : attempt.loss == Loss::kCoordinatorGone ? "its launcher, the coordinator, died"
-                                                         : "its launcher, the coordinator, stopped answering";
+    }
+    const char* end = attempt.loss == Loss::kCoordinatorGone ? "died" : "stopped answering";
+    lost.lost =
+        cut_off ? "it was cut off from the job" : fmt::format("its launcher, the coordinator, {}", end);
     lost.after_failure = attempt.cause || attempt.failed_at + kSameMomentSeconds < cut_off_at_;
     std::ranges::stable_sort(seen.nodes, {}, &report::NodeEvidence::node_rank);
   }

@@ -101,8 +101,9 @@ std::filesystem::path Run::rank_log(int rank) const {
 
 void Run::mark_finished(const report::Report& report, bool report_is_whole) const {
   const auto marker = folder / (marker_prefix(report.outcome) + std::to_string(report.exit_code.value_or(1)));
-  if (report_is_whole || ::rename(live_marker().c_str(), marker.c_str()) != 0)
+  if (report_is_whole || ::rename(live_marker().c_str(), marker.c_str()) != 0) {
     ::unlink(live_marker().c_str());
+  }
 }
 
 Liveness Run::liveness() const {

@@ -26,8 +26,9 @@ class FakeEtcd {
     EtcdReply reply{.succeeded = std::ranges::all_of(call.conditions, [this](const auto& condition) {
                       return value(condition.first) == condition.second;
                     })};
-    if (reply.succeeded && !call.lease.empty() && lease == leases_.end())
+    if (reply.succeeded && !call.lease.empty() && lease == leases_.end()) {
       return {.problem = "lease not found"};
+    }
     for (const auto& [key, text] : reply.succeeded ? call.writes : EtcdCall::Values()) {
       keys_[key] = {text, call.lease};
       ++revision_;

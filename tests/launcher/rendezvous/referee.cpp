@@ -30,8 +30,9 @@ World::Observer Referee::observer() {
 }
 
 void Referee::require(bool holds, int rule, const Process& process, const std::string& complaint) const {
-  if (!holds)
+  if (!holds) {
     throw Broken{fmt::format("rule {} at {:.3f}: {} {}", rule, world_->now, process.name, complaint)};
+  }
 }
 
 void Referee::on_launch(const Process& process, int edition, bool broken) {
@@ -87,9 +88,9 @@ std::vector<Process*> Referee::peers_of(const Process& process) const {
   return peers;
 }
 
-Process* Referee::coordinator_of(const Process& process) const {
+const Process* Referee::coordinator_of(const Process& process) {
   const auto found = process.dialled.find(process.participant->link().connection());
-  return found != process.dialled.end() ? found->second->ends[1].process : const_cast<Process*>(&process);
+  return found != process.dialled.end() ? found->second->ends[1].process : &process;
 }
 
 void Referee::on_decided(Process& process) {
@@ -130,8 +131,9 @@ void Referee::on_action(Process& process, const NodeAction& action, const std::v
                    if (!killed) on_start(process, order.start);
                  },
                  [&](const StopWorkers& order) {
-                   if (process.workers.alive() && order.signal != SIGKILL)
+                   if (process.workers.alive() && order.signal != SIGKILL) {
                      check_not_superseded(process, "signals");
+                   }
                  },
                  [&](const SuspendWorkers& order) {
                    ++tally_["suspensions"];
@@ -159,7 +161,7 @@ void Referee::on_start(Process& process, const Start& start) {
     require(start.restarts <= world_->setup.rules.max_restarts, 4, process,
             "starts an attempt past the budget");
     const auto of_launch = [&](const Attempt& each) { return each.start.launch == start.launch; };
-    const auto before = std::find_if(attempts_.rbegin(), attempts_.rend(), of_launch);
+    const auto before = std::ranges::find_if(attempts_.rbegin(), attempts_.rend(), of_launch);
     if (before != attempts_.rend() && !launch.forked && !launch.lost_its_record) {
       require(start.attempt > before->start.attempt && start.restarts >= before->start.restarts, 1, process,
               "starts an attempt that does not follow the last");
@@ -217,8 +219,9 @@ void Referee::check_overlaps() {
     if (process.store || process.gone()) continue;
     Launcher& launcher = launchers_[&process];
     const double leave_seconds = world_->setup.shutdown_timeout + 15 + 2 * world_->setup.rules.silence + 6;
-    if (process.state != Process::State::kRunning && launcher.signalled_at != kNever)
+    if (process.state != Process::State::kRunning && launcher.signalled_at != kNever) {
       launcher.signalled_at = world_->now;
+    }
     require(world_->now - launcher.signalled_at < leave_seconds, 5, process, "ignores its signal");
 
     const auto supersedes = [&](const Process& other) {
@@ -257,15 +260,16 @@ void Referee::on_exit(const Process& process, const Verdict& verdict) {
   if (job.attempts == 0) return;
   Launch& launch = launches_[job.launch];
   // Without etcd, only the named successor takes over, and only if it saw its coordinator go.
-  const bool hosted = process.port != 0 || process.joined.size() > 0;
+  const bool hosted = process.port != 0 || !process.joined.empty();
   if (world_->now - last_departure_ < 2 ||
       (hosted && (hidden_within(kContactSeconds) || !process.node().update().successor))) {
     launch.lost_its_heir = true;
   }
   if (!contains(verdict.reason, "gave up")) last_departure_ = world_->now;
   if (!process.node().verdict() || launchers_[&process].signalled_at != kNever || launch.forked ||
-      launch.lost_its_record)
+      launch.lost_its_record) {
     return;
+  }
   ++tally_[fmt::format("exits with {}", verdict.exit_code)];
 
   const bool reaches_etcd = process.machine != cut_from_etcd;
@@ -289,8 +293,9 @@ void Referee::on_exit(const Process& process, const Verdict& verdict) {
             "was ended by a broken node that joined");
   }
 
-  if (!contains(verdict.reason, "gave up") || hidden_within(setup.rules.join_timeout + kContactSeconds))
+  if (!contains(verdict.reason, "gave up") || hidden_within(setup.rules.join_timeout + kContactSeconds)) {
     return;
+  }
   const auto healthy = std::ranges::count_if(world_->processes, [&](const Process& other) {
     return !other.store && !other.gone() && other.node().job().launch == job.launch && !other.broken &&
            other.machine != cut_from_etcd && launchers_[&other].signalled_at == kNever;

@@ -73,7 +73,7 @@ class Referee {
   void check_not_superseded(const Process& process, const std::string& deed);
   void on_record(const Process& process, const report::Attempt& record);
   void on_exit(const Process& process, const Verdict& verdict);
-  Process* coordinator_of(const Process& process) const;
+  static const Process* coordinator_of(const Process& process);
   bool hidden_within(double seconds) const { return hidings_ > 0 || world_->now - last_hiding_ < seconds; }
   void require(bool holds, int rule, const Process& process, const std::string& complaint) const;
 

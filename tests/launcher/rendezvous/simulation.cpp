@@ -22,9 +22,8 @@ World::Setup random_setup(unsigned seed, bool traces) {
     return std::uniform_int_distribution(lowest, highest)(random);
   };
   const int kind = pick(0, 7);
-  World::Setup setup{.backend = kind == 0   ? Backend::kStatic
-                                : kind <= 4 ? Backend::kDynamic
-                                            : Backend::kEtcd,
+  const Backend others = kind <= 4 ? Backend::kDynamic : Backend::kEtcd;
+  World::Setup setup{.backend = kind == 0 ? Backend::kStatic : others,
                      .has_store = kind == 1,
                      .shared_home = pick(0, 1) == 0,
                      .traces = traces};
@@ -83,11 +82,13 @@ class Schedule {
     referee_.check_overlaps();
     for (Process& process : world_.processes) {
       if (process.store || !process.workers.training() ||
-          process.state >= Process::State::kSuspendedWithWorkers)
+          process.state >= Process::State::kSuspendedWithWorkers) {
         continue;
+      }
       Training& training = training_[&process];
-      if (std::exchange(training.generation, process.generation) != process.generation)
+      if (std::exchange(training.generation, process.generation) != process.generation) {
         training = {process.generation};
+      }
       const std::vector<Process*> peers = referee_.peers_of(process);
       const auto answers = [&](const Process* peer) {
         if (peer->workers.stage == Stage::kSucceeded) return true;

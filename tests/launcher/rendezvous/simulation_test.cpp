@@ -8,7 +8,9 @@ TEST_CASE("every random schedule keeps the protocol's rules and ends") {
   Tally tally;
   for (unsigned seed = 0; seed < 5000; ++seed) {
     INFO("build/tests/simulate 1 " << seed << " traces it");
-    REQUIRE(simulate(seed, tally) == "");
+    const std::string broken = simulate(seed, tally);
+    CAPTURE(broken);
+    REQUIRE(broken.empty());
   }
   for (const char* hard_case :
        {"restarts", "free restarts", "changes of coordinator", "suspensions", "kills", "link tests",

@@ -52,8 +52,9 @@ class WiredNode {
                    [&](OpenPort&) { node.pass_on(PortOpen{node.id()}); },
                    [&](TestLinks& order) {
                      LinksTested result;
-                     for (const std::string& peer : order.addresses)
+                     for (const std::string& peer : order.addresses) {
                        result.reached.push_back(!unreachable.contains(peer));
+                     }
                      node.pass_on(result);
                    },
                    [](auto&) {},

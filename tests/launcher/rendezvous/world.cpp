@@ -16,8 +16,9 @@ World::World(unsigned seed, Setup setup, Observer observer)
 
 World::~World() {
   for (const auto& weak : connections_) {
-    if (const auto connection = weak.lock())
+    if (const auto connection = weak.lock()) {
       connection->ends = {};  // What is under way holds its connection.
+    }
   }
 }
 

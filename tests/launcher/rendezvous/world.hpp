@@ -118,7 +118,7 @@ class World {
   void on_up(const std::shared_ptr<Connection>& connection, Up message);
   void send_down(Process& process, const Delivery& delivery);
   void beat(const std::shared_ptr<Connection>& connection, int end);
-  void on_silence(const Connection& connection, int end, bool silent);
+  void on_silence(const Connection& connection, int end, bool silent) const;
   void close(const std::shared_ptr<Connection>& connection, int end);
   double latency() { return pick(0, 40) == 0 ? between(0, 0.2) : between(0, 0.002); }
 

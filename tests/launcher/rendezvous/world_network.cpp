@@ -19,7 +19,8 @@ bool World::passes(int from, int to) const {
 }
 
 void World::block(int from, int to, int change) {
-  if ((blocks_[{from, to}] += change) > 0) return;
+  blocks_[{from, to}] += change;
+  if (!passes(from, to)) return;
   std::erase_if(connections_, [](const auto& weak) { return weak.expired(); });
   for (const auto& weak : connections_) {
     for (const int end : {0, 1}) {
@@ -46,8 +47,9 @@ void World::dial(Process& process, const Dial& order, int tries) {
     const bool found = listener != processes.end();
     const bool answers = linked(process.machine, machine) && process.state == Process::State::kRunning &&
                          (!found || listener->state == Process::State::kRunning);
-    if (!answers)
+    if (!answers) {
       return tries == kConnectTries ? end_with(Closure::kBroken) : dial(process, order, tries + 1);
+    }
     if (!found) return end_with(Closure::kNoListener);
 
     const auto connection =
@@ -86,8 +88,9 @@ void World::flow(const Shared& connection, int from) {
     tell(*receiver.process, [this, connection, from, arrival = std::move(arrival)] {
       Connection::End& end = connection->ends[1 - from];
       if (!end.open) return;
-      if (std::exchange(end.missed_beats, 0) > Rules::kBeatsToSilence)
+      if (std::exchange(end.missed_beats, 0) > Rules::kBeatsToSilence) {
         on_silence(*connection, 1 - from, false);
+      }
       arrival();
     });
   }
@@ -112,9 +115,10 @@ void World::on_up(const Shared& connection, Up message) {
   } else if (auto* rival = std::get_if<Announce>(&message); rival != nullptr && rival->address.empty()) {
     rival->address = address_of(client.machine, kEndpointPort);
   }
-  if (setup.traces)
+  if (setup.traces) {
     trace(fmt::format("  {} <- {} {}", server.name, client.name,
                       std::visit([](auto& m) { return m.kType; }, message)));
+  }
   if (server.store) return server.store->coordinator().receive(connection->node, std::move(message), now);
   server.participant->link(now).receive_from(connection->node, std::move(message));
 }
@@ -143,15 +147,17 @@ void World::beat(const Shared& connection, int end) {
     carry(connection, 0, [connection, sent = now] { connection->last_beat = sent; });
   } else {
     carry(connection, 1, [this, connection, echoed = connection->last_beat] {
-      if (echoed != -kNever)
+      if (echoed != -kNever) {
         connection->ends[0].process->participant->link(now).on_echo(connection->id, echoed);
+      }
     });
   }
-  if (own.missed_beats++ == Rules::kBeatsToSilence)
+  if (own.missed_beats++ == Rules::kBeatsToSilence) {
     tell(*own.process, [&] { on_silence(*connection, end, true); });
+  }
 }
 
-void World::on_silence(const Connection& connection, int end, bool silent) {
+void World::on_silence(const Connection& connection, int end, bool silent) const {
   Process& process = *connection.ends[end].process;
   if (end == 0) return process.participant->link(now).on_silence(connection.id, silent);
   if (Coordinator* coordinator = process.coordinator(now)) {

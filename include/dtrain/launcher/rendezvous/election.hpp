@@ -33,7 +33,7 @@ class Election {
   /// `nonce` tells this launcher from any other that has had its address.
   Election(Outbox& out, std::string nonce, double lease_seconds);
 
-  void on_reply(EtcdReply reply);
+  void on_reply(const EtcdReply& reply);
   /// Keeps the seat, if it is held.
   void advance();
 

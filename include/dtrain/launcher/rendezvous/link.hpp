@@ -66,7 +66,7 @@ class Link {
   Coordinator* coordinator() { return host_ ? &host_->coordinator() : nullptr; }
 
   void on_listening(const Listening& listening);
-  void on_etcd(EtcdReply reply) { election_->on_reply(std::move(reply)); }
+  void on_etcd(const EtcdReply& reply) { election_->on_reply(reply); }
   void on_endings(std::vector<Ending> endings);
   void on_ending_written();
 
@@ -81,6 +81,12 @@ class Link {
   enum class State { kSearching, kConnected, kClosing, kClosed };
   /// What a round of the search is waiting for.
   enum class Step { kPause, kRecord, kPort, kAnswer };
+  enum class Loss {
+    kSudden,
+    kAnnounced,
+    kReplaced,  ///< This node has the next coordinator at hand, which is then to decide whether the job goes
+                ///< on.
+  };
   struct Connection {
     ConnectionId id = 0;
     std::string address;
@@ -93,10 +99,9 @@ class Link {
   void on_handover(Handover handover);
   void come_up();
   void go_down();
-  void on_coordinator_died(bool quietly = false);
-  /// `is_replaced` if this node has the next one at hand, which is then to decide whether the job goes on.
-  void lose_coordinator(bool in_doubt, std::optional<report::Cause> cause, bool is_replaced = false,
-                        bool quietly = false);
+  void on_coordinator_died(Loss loss);
+  void lose_coordinator(Loss loss, bool in_doubt, std::optional<report::Cause> cause = {});
+  void on_refused(const std::string& address, const std::string& reason);
   void stop_listening();
   void drop(Connection& connection);
   void fail(const std::string& reason, bool refused);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <optional>
@@ -65,6 +66,12 @@ class Roster {
     int total = 0;
     for (const auto& [id, node] : nodes_) total += std::invoke(predicate, node) ? 1 : 0;
     return total;
+  }
+
+  template <typename Predicate>
+  bool any(Predicate predicate) const {
+    return std::ranges::any_of(nodes_,
+                               [&](const auto& entry) { return std::invoke(predicate, entry.second); });
   }
 
   /// The ready nodes that would form an attempt now, by node rank. May be too few.
