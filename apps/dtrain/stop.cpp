@@ -3,6 +3,7 @@
 #include "commands.hpp"
 #include "dtrain/common/error.hpp"
 #include "dtrain/launcher/os/log.hpp"
+#include "dtrain/launcher/rendezvous/node.hpp"
 #include "dtrain/launcher/runs/control.hpp"
 #include "dtrain/launcher/runs/registry.hpp"
 
@@ -27,6 +28,9 @@ void add_stop(CLI::App& app) {
       throw UsageError("{} runs are live. Name the one to stop: {}", live.size(), fmt::join(ids, ", "));
     }
     ask_to_stop(live.front(), flags->all_nodes);
+    if (flags->all_nodes && live.front().read_report().reason == rendezvous::kOthersNotTold) {
+      throw Error("stop --all-nodes: {}", rendezvous::kOthersNotTold);
+    }
     log::info("run {} has stopped", live.front().id());
   });
 }

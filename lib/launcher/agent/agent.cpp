@@ -140,7 +140,9 @@ void Agent::status(bool stacks, std::function<void(runs::Status)> reply) {
   auto answer = [this, &state, reply = std::move(reply)](Nodes nodes) {
     runs::Status status{.state = "waiting", .restarts = state.job().restarts, .nodes = std::move(nodes)};
     if (state.start() != nullptr) {
-      status.state = crew_.stopping() ? "stopping" : "running";
+      if (crew_.stage() != Stage::kStopped || state.connected())
+        status.state = crew_.stopping() ? "stopping" : "running";
+      if (crew_.suspended()) status.state = "suspended";
       status.attempt = state.start()->attempt;
     } else if (!status.nodes.empty()) {
       status.state = "standing by";
@@ -158,7 +160,12 @@ void Agent::status(bool stacks, std::function<void(runs::Status)> reply) {
 }
 
 Agent::Nodes Agent::own_evidence() {
-  return participant_.node().start() != nullptr ? Nodes{crew_.evidence(/*in_full=*/false)} : Nodes();
+  if (participant_.node().start() == nullptr) return {};
+  report::NodeEvidence own = crew_.evidence(/*in_full=*/false);
+  for (report::RankEvidence& rank : own.ranks) {
+    if (crew_.suspended()) rank.process_state = 'T';
+  }
+  return {std::move(own)};
 }
 
 void Agent::start_workers(const Start& start) {

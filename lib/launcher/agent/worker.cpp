@@ -138,13 +138,13 @@ void Worker::pass_signal(int signal) {
   for (const pid_t process : rank_processes(signal)) keeper()->signal_process(process, signal);
 }
 
-/// The program that speaks on the channel. Without one, the topmost processes that handle the signal, which
-/// leaves out a wrapper that would die of it and forks that inherited the handler. Else the worker itself.
+/// The topmost processes that handle the signal, from the program that speaks on the channel or else from the
+/// worker. That leaves out a wrapper that would die of it, and forks that inherited the handler.
 std::vector<pid_t> Worker::rank_processes(int signal) {
   channel_.drain();
-  if (const WorkerChannel::Peer* peer = channel_.peer()) return {peer->pid};
-  const std::optional<os::Process> own = os::find_process(seen_.pid);
-  if (!own) return {};
+  const WorkerChannel::Peer* peer = channel_.peer();
+  const std::optional<os::Process> own = os::find_process(peer != nullptr ? peer->pid : seen_.pid);
+  if (!own) return seen_.pid != 0 ? std::vector{seen_.pid} : std::vector<pid_t>();
   std::vector<pid_t> handlers;
   std::set<pid_t> covered;
   for (const os::Process& process : own->catches(signal) ? std::vector{*own} : os::descendants(own->pid)) {
@@ -152,7 +152,7 @@ std::vector<pid_t> Worker::rank_processes(int signal) {
     if (!covered.contains(process.parent)) handlers.push_back(process.pid);
     covered.insert(process.pid);
   }
-  return handlers.empty() ? std::vector{seen_.pid} : handlers;
+  return handlers.empty() ? std::vector{own->pid} : handlers;
 }
 
 void Worker::mark_stopped() {

@@ -80,6 +80,11 @@ Program read_program(const CommandLine& line, os::Environment& environment) {
   line.require_program();
   Program program{.kind = kind_of(line), .name = line.program().front(), .words = line.program()};
 
+  const fs::path path = fs::path(program.name).lexically_normal();
+  std::error_code no_folder;
+  const fs::path below = path.lexically_relative(fs::current_path(no_folder));
+  program.words.front() = below.empty() || *below.begin() == ".." ? path : below;
+
   program.obstacle = obstacle_to(program, environment);
   if (program.is_python()) program.arguments = {find_python(environment), "-u"};
   if (program.kind == Kind::kModule) program.arguments.emplace_back("-m");

@@ -98,8 +98,11 @@ void Coordinator::fell_silent(const NodeId& id, double now) {
   node->silent_since = last_silence_ = now;
   if (published_.can_shrink) last_loss_ = now;
   if (attempt_ && attempt_->needs(id) && !attempt_->stopping() && !(restarts_left() && enough_nodes())) {
-    notify(fmt::format("{} is not answering. The workers keep running; it has {} to return.", node->join.host,
-                       duration_text(rules_.join_timeout)));
+    std::vector<NodeId> others = roster_.ids();
+    std::erase(others, id);
+    turn_.send(std::move(others),
+               Notice{fmt::format("{} is not answering. The workers keep running; it has {} to return.",
+                                  node->join.host, duration_text(rules_.join_timeout))});
   }
 }
 
@@ -132,6 +135,10 @@ std::vector<Delivery> Coordinator::advance(double now) {
 void Coordinator::decide() {
   proposal_.reset();
   drop_absent_nodes();
+  if (outnumbered()) {
+    yielded_ = true;
+    return step_down("", turn_.now);
+  }
   if (attempt_) supervise();
   if (!finished_ && attempt_ && attempt_->over()) conclude();
   if (!finished_) dismiss_nodes();
@@ -204,32 +211,54 @@ void Coordinator::dismiss_nodes() {
   finished_ = true;
 }
 
-std::optional<std::string> Coordinator::successor() {
-  if (!setup_.names_successor) return std::nullopt;
-  // Two nodes must never both take themselves for the successor. So one keeps that part until it has gone, or
-  // has been silent for longer than its lease, without which it does not take over.
-  const NodeRecord* heir = roster_.find(heir_);
-  const auto other = [this](const NodeRecord& node) {
-    return node.usable() && node.id() != setup_.host_node;
-  };
-  if (heir == nullptr || !heir->reachable()) {
-    heir = nullptr;
-    for (const auto& [id, node] : roster_) {
-      if (other(node) && (heir == nullptr || node.seniority < heir->seniority)) heir = &node;
-    }
-    heir_ = heir != nullptr ? heir->id() : "";
+/// Whether the nodes that it cannot reach are enough for the job, and those that it can are not. It may be
+/// the one that is cut off, and its seat keeps them from going on.
+bool Coordinator::outnumbered() {
+  if (!setup_.may_yield || job_.attempts == 0 || !job_.can_go_on(rules_) || enough_nodes() || !regrouped())
+    return false;
+  const int unheard = has_started_
+                          ? roster_.count([](auto& node) { return node.silent_since && !node.dismissal; })
+                          : members_expected() - roster_.count(&NodeRecord::was_member);
+  return unheard >= rules_.min_nodes;
+}
+
+void Coordinator::name_successors(Update& update) {
+  constexpr size_t kLineLength = 4;
+  std::vector<const NodeRecord*> line;
+  for (const auto& [id, node] : roster_) {
+    if (node.usable() && id != setup_.host_node) line.push_back(&node);
   }
+  const bool enough = std::cmp_greater_equal(line.size(), rules_.min_nodes);
+  const auto end = line.begin() + static_cast<ptrdiff_t>(std::min(line.size(), kLineLength));
+  std::ranges::partial_sort(line, end, {},
+                            [](auto* node) { return std::pair(node->port_unfit, node->seniority); });
+  line.erase(end, line.end());
+
+  // Two nodes must never both take themselves for the successor. So one keeps that part until it has gone, or
+  // has been silent for longer than its lease, without which it does not take over. One whose port is unfit
+  // could not have led the others anyway.
+  const NodeRecord* heir = roster_.find(heir_);
+  if (heir == nullptr || !heir->reachable() || heir->port_unfit) heir = line.empty() ? nullptr : line.front();
+  heir_ = heir != nullptr ? heir->id() : "";
   // A job that must wait for a replacement waits at its endpoint, where that will look.
-  if (heir == nullptr || roster_.count(other) < rules_.min_nodes) return std::nullopt;
-  return heir->join.address;
+  if (!enough) return;
+  update.successor = heir->join.address;
+  for (const NodeRecord* node : line) {
+    if (node != heir && !node->join.address.empty()) update.next_in_line.push_back(node->join.address);
+  }
+}
+
+void Coordinator::reject_successor(const std::string& address) {
+  NodeRecord* heir = roster_.find(heir_);
+  if (heir != nullptr && heir->join.address == address && !heir->join.listens) heir->port_unfit = true;
 }
 
 void Coordinator::publish() {
   const NodeRecord* host = roster_.find(setup_.host_node);
   Update update{.job = job_,
-                .successor = successor(),
                 .can_shrink = restarts_left() && usable_nodes() > rules_.min_nodes,
                 .leaving = host != nullptr && host->leave};
+  if (setup_.names_successor) name_successors(update);
   if (update == published_) return;
   published_ = update;
   update.job.seconds = job_seconds();

@@ -28,6 +28,10 @@ void Coordinator::admit(Join join) {
       ended != setup_.endings.end()) {
     return turn_.send({id}, *ended);
   }
+  // `dtrain store` may have seen every launcher of its job die. One that knows no launch then begins the
+  // next.
+  const auto may_live = [](const NodeRecord& node) { return !node.closed_since; };
+  if (job_.attempts > 0 && join.job.launch.empty() && !roster_.any(may_live)) finished_ = true;
   // A stranger to a finished job is likely the next job's, and must not take this one's verdict.
   if (finished_) return turn_.send({id}, Handover{});
 
@@ -97,7 +101,8 @@ std::string Coordinator::newcomer_objection(const Join& join) const {
   if (difference.empty()) return {};
   return fmt::format(
       "its job is under way with another command line, and this node's differs in {}. Give this node the "
-      "job's, or end that job first with `dtrain stop --all-nodes` on one of its nodes.",
+      "job's, with any value of its own in an environment variable, or end that job first with `dtrain stop "
+      "--all-nodes` on one of its nodes.",
       difference);
 }
 

@@ -66,8 +66,7 @@ void Coordinator::gather() {
 /// Whether each member of an earlier coordinator's last attempt has joined, or has outlived its lease.
 bool Coordinator::regrouped() {
   if (has_started_ || job_.attempts == 0) return true;
-  const int expected = job_.nodes - (job_.host_trains && setup_.predecessor_gone ? 1 : 0);
-  return roster_.count(&NodeRecord::was_member) >= expected ||
+  return roster_.count(&NodeRecord::was_member) >= members_expected() ||
          turn_.reached(gathering_.since + rules_.silence);
 }
 
@@ -112,7 +111,8 @@ void Coordinator::wait_for_nodes() {
     gathering_.next_notice = turn_.now + kNoticeIntervalSeconds;
     const double until =
         gathering_.enough_since ? *gathering_.enough_since + rules_.last_call : gathering_.since + patience;
-    notify(fmt::format("waiting up to {} for nodes: {}", duration_text(std::max(until - turn_.now, 0.0)),
+    if (until - turn_.now < 0.1) return;
+    notify(fmt::format("waiting up to {} for nodes: {}", duration_text(until - turn_.now),
                        gathering_.attendance));
   }
 }
@@ -240,6 +240,9 @@ void Coordinator::conclude() {
   } else {
     judge(cause);
   }
+  if (attempt_->progressed()) {
+    for (auto& [id, node] : roster_) node.on_trial = false;
+  }
   if (cause) hold_against(*cause);
   fruitless_attempts_ =
       cause && !attempt_->progressed() && !came_from_outside(*cause) ? fruitless_attempts_ + 1 : 0;
@@ -284,7 +287,10 @@ void Coordinator::judge(const std::optional<report::Cause>& cause) {
                           : stop_reason_ == StopReason::kNewcomer && cause && !departure_;
   bool costs = failed;
   if (failed && cause && cause->kind == Kind::kPreempted) return end(Outcome::kStopped, cause->exit_code);
-  if (failed && cause && !told_end && !broken_newcomers(*cause).empty()) {
+  const std::set<NodeId> newcomers =
+      failed && cause && !told_end ? failed_newcomers(*cause) : std::set<NodeId>();
+  // An exception in a newcomer's start-up is most often its own installation's, and no cost of the job's.
+  if (!newcomers.empty() && (turns_away(newcomers, *cause) || cause->kind == Kind::kException)) {
     costs = false;
   } else if (failed && (told_end || !restarts_left() || (cause && cause->permanent))) {
     return end(Outcome::kFailed, cause ? cause->exit_code : 1);
@@ -299,14 +305,21 @@ void Coordinator::judge(const std::optional<report::Cause>& cause) {
   if (!told_end) job_.sequel = costs ? Sequel::kRestart : Sequel::kFreeRestart;
 }
 
-/// The nodes that joined a running job and would now end it, by a fault that is theirs alone.
-std::set<NodeId> Coordinator::broken_newcomers(const report::Cause& cause) const {
-  const bool at_once = !attempt_->progressed() && !came_from_outside(cause);
-  if (job_.attempts == 1 || !at_once || (!cause.permanent && restarts_left())) return {};
+/// The culprits, if all of them have only just joined a running job and failed before it made progress.
+std::set<NodeId> Coordinator::failed_newcomers(const report::Cause& cause) const {
+  if (job_.attempts == 1 || attempt_->progressed() || came_from_outside(cause)) return {};
   std::set<NodeId> culprits = attempt_->nodes_holding(cause.ranks);
   const auto is_new = [this](const NodeId& node) { return attempt_->is_newcomer(node); };
   if (culprits.size() == attempt_->size() || !std::ranges::all_of(culprits, is_new)) culprits.clear();
   return culprits;
+}
+
+/// They get a second try, unless it could not help or the job could not pay for it.
+bool Coordinator::turns_away(const std::set<NodeId>& newcomers, const report::Cause& cause) {
+  const auto had_one = [this](const NodeId& id) {
+    return roster_.contains(id) && roster_.find(id)->on_trial;
+  };
+  return cause.permanent || !restarts_left() || std::ranges::any_of(newcomers, had_one);
 }
 
 void Coordinator::hold_against(const report::Cause& cause) {
@@ -317,9 +330,13 @@ void Coordinator::hold_against(const report::Cause& cause) {
   // A node that was lost has its strike from its eviction.
   if (attempt_->size() == 1 || cause.kind == Kind::kPreempted || cause.kind == Kind::kNodeLost) return;
   const std::set<NodeId> broken =
-      stop_reason_ == StopReason::kFailure ? broken_newcomers(cause) : std::set<NodeId>();
+      stop_reason_ == StopReason::kFailure ? failed_newcomers(cause) : std::set<NodeId>();
+  const bool for_good = turns_away(broken, cause);
   for (const NodeId& id : broken) {
+    if (!roster_.contains(id)) continue;
     NodeRecord& node = *roster_.find(id);
+    node.on_trial = true;
+    if (!for_good) continue;
     notify(fmt::format("{} is turned away: its workers failed as soon as it had joined", node.join.host));
     node.dismissal = {Outcome::kFailed, cause.exit_code,
                       "this node failed on joining; the job goes on without it"};

@@ -14,6 +14,8 @@ using Level = Say::Level;
 constexpr double kAnnounceSeconds = 0.25;
 /// For a port that something else has taken, which should not be pestered.
 constexpr double kSlowAnnounceSeconds = 30;
+/// Long enough for the others to get over a call that is not answered, and to look at etcd again.
+constexpr double kYieldSeconds = 10;
 
 }  // namespace
 
@@ -32,6 +34,7 @@ bool Link::advance() {
     told = told || host_ || node_.verdict();
   }
   if (host_ && rival_address_ && !host_->coordinator().finished()) announce();
+  if (host_ && !host_->coordinator().finished()) vet_successor();
   return told;
 }
 
@@ -56,6 +59,10 @@ bool Link::exchange_messages() {
 }
 
 void Link::on_open(ConnectionId connection) {
+  if (connection == vetting_) {
+    out_.add(Close{connection});
+    if (host_) host_->coordinator().reject_successor(vetted_);
+  }
   if (connection == announcement_) {
     if (host_) out_.add(Send{connection, Announce{node_.rules().job_id, host_->term(), node_.job().address}});
     out_.add(Close{std::exchange(announcement_, 0)});
@@ -69,7 +76,9 @@ void Link::on_open(ConnectionId connection) {
   drop(current_);
   current_ = std::exchange(dialled_, {});
   node_.take_messages();
-  out_.add(Send{current_.id, node_.join()});
+  Join join = node_.join();
+  join.listens = listening_.has_value();
+  out_.add(Send{current_.id, std::move(join)});
 }
 
 void Link::receive(ConnectionId connection, Down message) {
@@ -103,6 +112,9 @@ void Link::on_silence(ConnectionId connection, bool silent) {
 }
 
 void Link::on_closed(ConnectionId connection, Closure closure, const std::string& reason) {
+  if (connection == vetting_ && host_ && closure != Closure::kNoListener) {
+    host_->coordinator().reject_successor(vetted_);
+  }
   if (connection == announcement_) {
     announcement_ = 0;
     next_announcement_ = out_.now + (closure >= Closure::kForeign ? kSlowAnnounceSeconds : kAnnounceSeconds);
@@ -162,8 +174,9 @@ void Link::on_message(Down message) {
 }
 
 void Link::on_refused(const std::string& address, const std::string& reason) {
-  // Another job may have taken the endpoint since this one moved, and that is no word on this one.
-  if (!election_ && node_.job().attempts > 0 && referral_.value_or(address) != address) {
+  // Another job may have the port where this one only might have gone, and that is no word on this one.
+  if (!election_ && node_.job().attempts > 0 &&
+      referral_.value_or(known_.id.empty() ? "" : known_.address) != address) {
     drop(current_);
     return retry("another job has its port");
   }
@@ -175,6 +188,11 @@ void Link::on_handover(Handover handover) {
   if (node_.verdict()) return;
   const bool was_host = host_ != nullptr;
   if (was_host) {
+    if (host_->coordinator().yielded()) {
+      out_.say(Level::kWarning, "too many nodes are out of reach; leaving the coordinator's seat to them");
+      stands_from_ = out_.now + kYieldSeconds;
+      yielded_in_ = node_.job().attempts;
+    }
     host_.reset();
     rival_address_.reset();
     if (election_) election_->resign();
@@ -231,7 +249,7 @@ void Link::lose_coordinator(Loss loss, bool in_doubt, std::optional<report::Caus
   down_since_ = out_.now;
   node_.lose_coordinator(where(known_.address), in_doubt, std::move(cause));
   // Every node that had the same news comes to this, and a coordinator would as well.
-  if (loss != Loss::kReplaced && !node_.job().can_go_on(node_.rules())) node_.end_job_alone();
+  if (loss != Loss::kReplaced && !node_.job().can_go_on(node_.rules())) node_.end_job_alone(in_doubt);
 }
 
 void Link::come_up() {
@@ -293,6 +311,15 @@ void Link::announce() {
   announcement_ = ++last_connection_;
   out_.add(Dial{announcement_, *rival_address_});
   next_announcement_ = kNever;
+}
+
+/// A successor's port is fit if a call to it is refused: it is then neither taken nor behind a firewall.
+void Link::vet_successor() {
+  const std::string successor = node_.update().successor.value_or("");
+  if (successor.empty() || std::exchange(vetted_, successor) == successor) return;
+  if (vetting_ != 0) out_.add(Close{vetting_});
+  vetting_ = ++last_connection_;
+  out_.add(Dial{vetting_, vetted_});
 }
 
 void Link::close() {

@@ -125,10 +125,16 @@ void Link::choose_place() {
 /// may have a new launcher meanwhile, which is not to be given the launch until that coordinator is known to
 /// be gone.
 std::string Link::next_address() const {
-  const bool first_choice = tries_ % 2 == 0;
-  if (known_.id.empty()) return referral_ && (first_choice || listening_) ? *referral_ : "";
-  const std::string successor = node_.update().successor.value_or("");
-  return first_choice || successor.empty() ? known_.address : successor;
+  const Update& update = node_.update();
+  std::vector<std::string> others = update.next_in_line;
+  if (!known_.id.empty() && update.successor && !update.successor->empty())
+    others.insert(others.begin(), *update.successor);
+  if (known_.id.empty() && referral_ && !listening_) others.insert(others.begin(), "");
+  std::erase_if(others, [this](const std::string& address) {
+    return !address.empty() && address == known_.own_address;
+  });
+  if (tries_ % 2 == 1 && !others.empty()) return others[tries_ / 2 % others.size()];
+  return known_.id.empty() ? referral_.value_or("") : known_.address;
 }
 
 void Link::on_look(Result result) {
@@ -142,7 +148,9 @@ void Link::on_look(Result result) {
   if (heed_endings()) return;
   if (const JobState& ours = node_.job(); ours.attempts > 0) {
     const std::string recorded = read_state(view.ledger).launch;
-    if (recorded.empty()) return try_again("it has no record of this launch");
+    if (recorded.empty())
+      return try_again(
+          "etcd has lost its record of this launch, so start this node again to begin a new one");
     if (recorded != ours.launch) {
       return fail("a later launch of this job has taken its place", /*refused=*/true);
     }
@@ -151,6 +159,7 @@ void Link::on_look(Result result) {
   // Workers that could not go on without the silent coordinator's are better left to train until it is back.
   const bool of_use = node_.job().can_go_on(node_.rules()) && (node_.update().can_shrink || !node_.trains());
   if (has_coordinator && !of_use) return dial(known_.address);
+  if (out_.now < stands_from_) return retry("no other node has taken the seat");
   listen(/*only_at_endpoint=*/false);
 }
 
@@ -198,6 +207,7 @@ void Link::stand() {
                      host({.term = election_->term(),
                            .address = address,
                            .predecessor_gone = known_.dead && known_.address == recorded.address,
+                           .may_yield = node_.job().attempts == 0 || node_.job().attempts != yielded_in_,
                            .recorded = recorded});
                    }));
 }

@@ -60,7 +60,8 @@ LiveAttempt::LiveAttempt(Turn& turn, Rules rules, const JobState& job,
                       .seconds = job.seconds,
                       .seat = seat,
                       .first_role_rank = role_sizes[node->join.role]};
-    members_.push_back({.node = node->id(), .start = start, .newcomer = !node->last_rank});
+    members_.push_back({.node = node->id(), .start = start});
+    if (!node->was_member() || node->on_trial) newcomers_.insert(node->id());
     evidence_.nodes.push_back(seat.blank_evidence());
     record_.world_size += node->join.workers;
     role_sizes[node->join.role] += node->join.workers;

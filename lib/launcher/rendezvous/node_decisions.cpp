@@ -53,7 +53,10 @@ void Node::decide_alone() {
     const bool alone = !connected_ && !has_workers() && out_.reached(cut_off_at_ + kSuccessionSeconds);
     const bool overdue = out_.reached(left_at_ + setup_.shutdown_timeout + kFarewellSeconds) ||
                          (rules_.max_nodes > 1 && out_.reached(killed_at_ + kLastWaitSeconds));
-    if (alone || overdue) verdict_ = {Outcome::kStopped, 128 + leave_->signal};
+    if (!alone && !overdue) return;
+    const bool unheard =
+        leave_->whole_job && !connected_ && job().attempts > 0 && job().sequel != Sequel::kEnd;
+    verdict_ = {Outcome::kStopped, 128 + leave_->signal, unheard ? kOthersNotTold : ""};
     return;
   }
   if (connected_ || !attempt_ || attempt_->loss || job().can_go_on(rules_)) return;
@@ -61,8 +64,7 @@ void Node::decide_alone() {
   const double troubled = attempt_->stop ? cut_off_at_ : std::max(attempt_->failed_at, cut_off_at_);
   if (!out_.reached(troubled + kPatienceSeconds)) return;
   abandon(Loss::kCoordinatorSilent);
-  end_job_alone();
-  unrecorded_.reset();  // The coordinator may live, and the job's end is then for it to record.
+  end_job_alone(/*in_doubt=*/true);
 }
 
 /// Whether a later attempt may be running, or may have run, for all that this node can tell.
@@ -134,11 +136,11 @@ void Node::abandon(Loss loss) {
   if (!attempt_->loss) attempt_->loss = loss;
 }
 
-void Node::end_job_alone() {
+void Node::end_job_alone(bool in_doubt) {
   if (verdict_) return;
   exit_code_from_cause_ = job().sequel != Sequel::kEnd;
   verdict_ = exit_code_from_cause_ ? Verdict{Outcome::kFailed, kNodeLostExitCode} : job().verdict;
-  unrecorded_ = {job().launch, rules_.job_id, job().term, job().attempts, *verdict_};
+  if (!in_doubt) unrecorded_ = {job().launch, rules_.job_id, job().term, job().attempts, *verdict_};
 }
 
 void Node::on_dismissed() {

@@ -156,7 +156,7 @@ std::string outcome_text(const Report& report) {
   std::string_view verb = name_of(report.outcome);
   if (report.outcome == Outcome::kRunning) verb = "had not ended";
   std::string text = fmt::format("job {} after {}", verb, duration_text(report.seconds));
-  const auto attempts = static_cast<int>(report.attempts.size());
+  const auto attempts = report.attempts.empty() ? 0 : report.attempts.back().attempt + 1;
   if (attempts > 1 || (attempts == 1 && report.max_restarts > 0)) {
     // Nodes that join start attempts without spending restarts.
     const bool resized =

@@ -156,6 +156,15 @@ def test_a_coordinator_that_alone_has_lost_etcd_hands_the_job_on(hosts):
     assert nodes[0].wait() == 143
 
 
+def test_a_coordinator_that_reaches_etcd_and_too_few_nodes_leaves_the_seat_to_them(hosts):
+    a, b, c = (hosts(host, "2:3") for host in range(3))
+    assert [node.worker(0)[1] for node in (a, b, c)] == [0, 1, 2]
+    hosts.network.drop(0, f"ip saddr != {hosts.network.address(3)}")
+    assert [node.worker(1)[:3] for node in (b, c)] == [(1, 0, 2), (1, 1, 2)]
+    hosts.network.drop(0)
+    assert [node.worker(2)[:3] for node in (a, b, c)] == [(1, rank, 3) for rank in range(3)]
+
+
 @pytest.mark.parametrize(("flag", "status"), [("join_timeout=600", 143), ("join_timeout=3", 137)])
 def test_a_signal_and_the_join_timeout_work_while_nobody_reaches_etcd(cluster, etcd, flag, status):
     meeting = (

@@ -151,6 +151,61 @@ def test_a_node_whose_fault_shows_only_when_it_starts_is_turned_away_too(cluster
     finish(*members)
 
 
+@pytest.mark.parametrize("restarts", [1, 3])
+def test_a_node_whose_imports_fail_costs_no_restart(cluster, box, restarts):
+    script = box.write("train.py", "import os\nimport installed\nos.execl('idle.sh', 'idle.sh')")
+    library = {"PYTHONPATH": box.write("library/installed.py", "").parent}
+    flags = ("--max-restarts", restarts, "--rdzv-conf", "last_call_timeout=0")
+    members = [cluster.dynamic("2:3", *flags, program=[script], env=library) for _ in range(2)]
+    assert sorted(node.worker(0)[1] for node in members) == [0, 1]
+    broken = cluster.dynamic("2:3", *flags, program=[script])
+    assert broken.wait() == 1 and broken.says("No module named 'installed'")
+    assert [node.worker(3)[::2] for node in members] == [(0, 2)] * 2
+    finish(*members)
+
+
+def test_a_node_whose_port_is_taken_is_not_the_successor(hosts, cluster):
+    other_job = hosts(1, "2", "--rdzv-id", "other", "--rdzv-conf", "is_host=true")
+    other_job.expect("1 of 2 nodes joined")
+    a = hosts(0, "1:3", "--node-rank", 0)
+    b = hosts(1, "1:3", "--node-rank", 1)
+    b.expect("2 of 1:3 nodes joined")
+    c = hosts(2, "1:3", "--node-rank", 2)
+    assert [node.worker(0)[1] for node in (a, b, c)] == [0, 1, 2]
+    a.signal(signal.SIGTERM)
+    assert [node.worker(1)[:3] for node in (b, c)] == [(0, 0, 2), (0, 1, 2)]
+
+
+def test_a_node_that_misses_a_handover_finds_the_job(hosts):
+    a, b, c = hosts.all_three("1:3", *RESTARTS, *QUICK_SILENCE)
+    hosts.network.cut(1)
+    a.worker(1), c.worker(1)
+    a.signal(signal.SIGTERM)
+    assert c.worker(2)[2] == 1
+    b.expect("is not answering")
+    assert b.box.status()["state"] == b.box.status()["workers"][0]["state"] == "suspended"
+    hosts.network.heal(1)
+    assert [node.worker(3)[:3] for node in (b, c)] == [(1, 0, 2), (1, 1, 2)]
+
+
+def test_stopping_all_nodes_from_one_that_is_cut_off_says_that_it_failed(hosts):
+    _, b, _ = hosts.all_three("1:3", *RESTARTS, *QUICK_SILENCE)
+    hosts.network.cut(1)
+    b.expect("is not answering")
+    assert "only this node has stopped" in b.box.run("stop", "--all-nodes", status=1).stderr
+
+
+def test_a_coordinator_of_its_own_takes_a_quick_relaunch_for_a_new_launch(cluster, box):
+    box.start("store", "--host", "127.0.0.1", "--port", cluster.port).expect("listening")
+    for rate in ("0.1", "0.2", "0.2"):
+        nodes = [cluster.dynamic(2, *RESTARTS, **idle("--lr", rate)) for _ in range(2)]
+        assert [node.expect(r"^attempt (\d) restarts (\d)") for node in nodes] == [[("0", "0")]] * 2
+        for node in nodes:
+            node.signal(signal.SIGKILL)
+        for node in nodes:
+            node.wait()
+
+
 def test_a_host_that_keeps_dying_costs_two_restarts(hosts):
     a, b, c = hosts.all_three("2:3", *RESTARTS)
     for attempt in (1, 3):

@@ -30,13 +30,23 @@ LOADING = """
 
 
 @pytest.mark.parametrize(
-    ("context", "flags"),
-    [("fork", ()), ("spawn", ()), ("fork", ["--no-python"]), ("fork", ["--no-probe", "--no-python"])],
+    ("context", "command"),
+    [
+        ("fork", ["train.py"]),
+        ("spawn", ["train.py"]),
+        ("fork", ["run.py"]),
+        ("fork", ["--no-python", "./run.sh"]),
+        ("fork", ["--no-probe", "--no-python", "./run.sh"]),
+    ],
 )
-def test_sigusr1_reaches_the_rank_and_neither_its_loaders_nor_its_wrapper(box, context, flags):
+def test_sigusr1_reaches_the_rank_and_neither_its_loaders_nor_its_wrapper(box, context, command):
     box.write("train.py", LOADING)
     box.write("run.sh", '#!/bin/bash\npython -u train.py "$@"\necho wrapper ends')
-    job = box.start("launch", *flags, "./run.sh" if flags else "train.py", context)
+    box.write(
+        "run.py",
+        "import subprocess, sys\nsubprocess.run([sys.executable, '-u', 'train.py', *sys.argv[1:]], check=True)",
+    )
+    job = box.start("launch", *command, context)
     rank = job.expect(r"rank is (\d+)")
     job.signal(signal.SIGUSR1)
     assert job.wait() == 0

@@ -140,6 +140,10 @@ void Referee::on_action(Process& process, const NodeAction& action, const std::v
                    if (!order.suspend && process.workers.alive()) check_not_superseded(process, "resumes");
                  },
                  [&](const KillWorkers&) { ++tally_["kills"]; },
+                 [&](const Say& say) {
+                   if (contains(say.text, "not all the same"))
+                     launches_[process.node().job().launch].mixed = true;
+                 },
                  [&](const TestLinks&) { ++tally_["link tests"]; },
                  [&](const Record& order) { on_record(process, order.attempt); },
                  [&](const Exit& exit) { on_exit(process, exit.verdict); },
@@ -195,10 +199,9 @@ void Referee::check_members(const Attempt& attempt, const Process& process) {
                 member == attempt.members.front() || launchers_[member].attempt != &attempt,
             1, process, "has another node's ranks");
     if (launchers_[member].edition == launcher.edition) continue;
-    if (attempt.start.attempt == 0) launch.mixed = true;
     require(launch.mixed, 3, process, "runs another command line than " + member->name);
   }
-  if (attempt.coordinator->store || launch.mixed || !launcher.host_edition) return;
+  if (attempt.coordinator->store || attempt.start.attempt > 0 || !launcher.host_edition) return;
   const int host_edition = launchers_[attempt.coordinator].edition;
   require(launcher.edition == host_edition || launcher.host_edition != launcher.edition, 3, process,
           "has outlived its launch and joined a later one");

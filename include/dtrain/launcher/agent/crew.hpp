@@ -41,6 +41,7 @@ class Crew {
 
   rendezvous::Stage stage() const;
   bool stopping() const { return shutdown_.has_value(); }
+  bool suspended() const { return suspended_; }
   bool all_started() const { return !workers_.empty() && std::ranges::all_of(workers_, &Worker::started); }
   bool any_failed() const { return !start_error_.empty() || std::ranges::any_of(workers_, &Worker::failed); }
   /// `in_full` adds what only a failure's diagnosis needs.

@@ -17,7 +17,7 @@ struct Program {
 
   Kind kind = Kind::kScript;
   std::string name;                    ///< As the user gave it.
-  std::vector<std::string> words;      ///< The same, and its arguments.
+  std::vector<std::string> words;      ///< The same in its shortest spelling, and its arguments.
   std::string executable;              ///< What is run. Empty if the user's program is not on PATH.
   std::vector<std::string> arguments;  ///< With argv[0], and with macros such as ${local_rank} still in them.
 

@@ -29,7 +29,8 @@ class Coordinator {
     bool predecessor_gone = false;  ///< So its node need not be waited for.
     /// Another coordinator may have the job, and needs time to announce itself.
     bool may_be_redundant = false;
-    JobState recorded;  ///< What etcd holds, which counts only if a node of that launch joins.
+    bool may_yield = false;  ///< To nodes that it cannot reach, if they could go on and it cannot.
+    JobState recorded;       ///< What etcd holds, which counts only if a node of that launch joins.
     std::vector<Ending> endings;
   };
 
@@ -51,6 +52,8 @@ class Coordinator {
   void permit(JobState stored) { permit_ = std::move(stored); }
   /// While another may have been elected, it gives up the job rather than order workers to stop.
   void set_in_doubt(bool in_doubt) { in_doubt_ = in_doubt; }
+  /// The successor at this address cannot be called there, or something else has the port.
+  void reject_successor(const std::string& address);
   /// Gives up the job, to the coordinator at `address` if that is known.
   void step_down(const std::string& address, double now);
 
@@ -60,6 +63,8 @@ class Coordinator {
   double deadline() const { return turn_.wake; }
 
   bool finished() const { return finished_; }
+  /// It has stepped down for others to be elected.
+  bool yielded() const { return yielded_; }
   /// Every node has gone from a job that had started.
   bool deserted() const { return roster_.size() == 0 && job_.attempts > 0; }
   /// The other nodes that are connected and being heard.
@@ -90,7 +95,8 @@ class Coordinator {
   bool must_give_up_on(const NodeRecord& node);
   void evict(NodeRecord& node);
   void dismiss_nodes();
-  std::optional<std::string> successor();
+  bool outnumbered();
+  void name_successors(Update& update);
   void publish();
   void finish(Verdict verdict);
 
@@ -108,9 +114,11 @@ class Coordinator {
   const NodeRecord* newcomer();
   void conclude();
   void judge(const std::optional<report::Cause>& cause);
-  std::set<NodeId> broken_newcomers(const report::Cause& cause) const;
+  std::set<NodeId> failed_newcomers(const report::Cause& cause) const;
+  bool turns_away(const std::set<NodeId>& newcomers, const report::Cause& cause);
   void hold_against(const report::Cause& cause);
 
+  int members_expected() const { return job_.nodes - (job_.host_trains && setup_.predecessor_gone ? 1 : 0); }
   int concluded() const { return history_.empty() ? 0 : history_.back().attempt + 1; }
   bool restarts_left() const { return job_.restarts_left(rules_); }
   int usable_nodes() const { return roster_.count(&NodeRecord::usable); }
@@ -131,6 +139,7 @@ class Coordinator {
   int attempts_elsewhere_ = 0;               ///< The most that any node has seen start.
   bool has_started_ = false;                 ///< This coordinator has started an attempt.
   bool finished_ = false;
+  bool yielded_ = false;
 
   std::optional<LiveAttempt> attempt_;
   enum class StopReason { kFailure, kLeave, kNewcomer } stop_reason_ = StopReason::kFailure;

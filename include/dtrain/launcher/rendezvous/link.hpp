@@ -107,6 +107,7 @@ class Link {
   void fail(const std::string& reason, bool refused);
   bool exchange_messages();
   void announce();
+  void vet_successor();
   void close();
   std::string where(const std::string& address) const;
 
@@ -167,6 +168,10 @@ class Link {
   std::optional<std::string> rival_address_;  ///< Where this coordinator announces itself.
   ConnectionId announcement_ = 0;
   double next_announcement_ = 0;
+  std::string vetted_;  ///< The last successor's address that this coordinator has called.
+  ConnectionId vetting_ = 0;
+  double stands_from_ = 0;  ///< After yielding the seat, it gives others time to take it.
+  int yielded_in_ = 0;      ///< It does so once for each attempt, so that its wait for nodes has an end.
   double close_deadline_ = kNever;
   int closing_calls_ = 0;
 };

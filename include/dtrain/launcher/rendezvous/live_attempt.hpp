@@ -54,8 +54,8 @@ class LiveAttempt {
   bool progressed() const;
   /// The members that hold these ranks.
   std::set<NodeId> nodes_holding(const std::vector<int>& ranks) const;
-  /// It had no part in the attempt before.
-  bool is_newcomer(const NodeId& node) const { return has(node) && members_[index_.at(node)].newcomer; }
+  /// It had no part in the attempt before, or is on trial.
+  bool is_newcomer(const NodeId& node) const { return newcomers_.contains(node); }
   /// The members that the test of the links has named.
   const std::map<NodeId, std::string>& cut_off() const { return links_.cut_off; }
   const report::Evidence& evidence() const { return evidence_; }
@@ -65,7 +65,6 @@ class LiveAttempt {
   struct Member {
     NodeId node;
     Start start;
-    bool newcomer = false;
     bool succeeded = false;
     bool stopped = false;
   };
@@ -93,6 +92,7 @@ class LiveAttempt {
   double started_;
   std::vector<Member> members_;  ///< By node rank, as is evidence_.nodes.
   std::unordered_map<NodeId, size_t> index_;
+  std::set<NodeId> newcomers_;
   size_t succeeded_ = 0;
   report::Evidence evidence_;
   bool progressed_ = false;  ///< Kept for when the evidence has gone into the report.

@@ -34,7 +34,8 @@ struct Join {
   JobState job;
   std::optional<int> last_attempt;  ///< The latest that it had a part in.
   int last_node_rank = 0;
-  bool busy = false;  ///< It still has workers of that attempt.
+  bool listens = false;  ///< It holds the endpoint's port, to lead other nodes here.
+  bool busy = false;     ///< It still has workers of that attempt.
 
   /// Where it would listen as the coordinator, filled in on arrival. Empty on the coordinator's own host.
   std::string address;
@@ -115,9 +116,10 @@ struct Refused {
 struct Update {
   static constexpr auto kType = "update";
   JobState job;
-  std::optional<std::string> successor;  ///< The Join::address of the nodes that are to take over.
-  bool can_shrink = false;               ///< The job would go on without any one node that fell silent.
-  bool leaving = false;                  ///< The coordinator's own node has been told to stop.
+  std::optional<std::string> successor;   ///< The Join::address of the nodes that are to take over.
+  std::vector<std::string> next_in_line;  ///< Where a node that has missed a change of successor may look.
+  bool can_shrink = false;                ///< The job would go on without any one node that fell silent.
+  bool leaving = false;                   ///< The coordinator's own node has been told to stop.
 
   bool operator==(const Update&) const = default;
 };

@@ -8,6 +8,9 @@
 
 namespace dtrain::rendezvous {
 
+inline constexpr const char* kOthersNotTold =
+    "only this node has stopped, since it could not reach the coordinator. Stop the job on another node too.";
+
 /// A node's part in the job: does what the coordinator says, tells it what happens here, and decides alone
 /// only when there is none to ask. It has no socket, clock or process.
 ///
@@ -57,8 +60,9 @@ class Node {
   void set_connected(bool connected);
   /// The coordinator is gone for good. `in_doubt` if an attempt may have started without this node.
   void lose_coordinator(const std::string& where, bool in_doubt, std::optional<report::Cause> cause = {});
-  /// After the loss of a coordinator that no other can follow.
-  void end_job_alone();
+  /// After the loss of a coordinator that no other can follow. `in_doubt` if this node may have missed its
+  /// last decisions, and so must not speak for the job.
+  void end_job_alone(bool in_doubt);
   /// There is no job to be part of. `superseded` if one goes on without it.
   void give_up(Verdict verdict, bool superseded);
 

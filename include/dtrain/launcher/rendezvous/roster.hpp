@@ -32,7 +32,9 @@ struct NodeRecord {
   std::optional<Leave> leave;
   std::optional<Verdict> dismissal;  ///< How it exits, once it has been told to stop or is turned away.
   std::string unhealthy;
-  std::string suspicion;  ///< Why it is used only when the job cannot do without it.
+  bool on_trial = false;    ///< Its workers failed as soon as it had joined, and have made no progress since.
+  bool port_unfit = false;  ///< It is the last choice as a successor.
+  std::string suspicion;    ///< Why it is used only when the job cannot do without it.
 
   const NodeId& id() const { return join.node; }
   bool ready() const { return activity == Activity::kReady; }

@@ -17,7 +17,7 @@ namespace dtrain::runs {
 
 struct Status {
   static constexpr auto kType = "status";
-  std::string state;  ///< "waiting", "running" or "stopping".
+  std::string state;  ///< "waiting", "standing by", "running", "suspended" or "stopping".
   std::optional<int> attempt;
   int restarts = 0;
   std::vector<report::NodeEvidence> nodes;
