@@ -111,8 +111,8 @@ void Coordinator::adopt(const JobState& state) {
   attempts_elsewhere_ = std::max(attempts_elsewhere_, state.attempts);
   if (has_started_) return;
   const bool first = job_.attempts == 0;
-  // Copies differ only in how much their holders heard, so the furthest is right, whoever brings it.
-  const int restarts = std::max(job_.restarts, state.restarts);
+  // The furthest copy counts, whoever brings it, and counts whole: a coordinator that was deposed unawares
+  // may have charged a restart that the job never spent.
   if (first || std::tie(state.attempts, state.sequel) > std::tie(job_.attempts, job_.sequel)) {
     if (state.attempts > job_.attempts) {
       for (auto& [id, node] : roster_) node.last_rank.reset();
@@ -125,7 +125,6 @@ void Coordinator::adopt(const JobState& state) {
     job_.seconds = 0;
     job_started_ = turn_.now - state.seconds;
   }
-  job_.restarts = restarts;
   if (!first) return;
   gathering_.since = turn_.now;
   for (auto& [id, node] : roster_) inherit_strikes(job_, node, roster_, job_seconds());

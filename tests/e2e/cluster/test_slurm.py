@@ -256,7 +256,7 @@ def test_lightning_trains_on_through_the_templates_warning(slurm, box):
                 super().__init__()
                 self.layer = torch.nn.Linear(1, 1)
             def training_step(self, batch, index):
-                if index % 500 == 1:
+                if index % 100 == 1:
                     print("training")
                 return self.layer(batch).sum()
             def configure_optimizers(self):

@@ -58,13 +58,14 @@ void Referee::on_signal(const Process& process) {
   first = std::min(first, world_->now);
 }
 
+/// Without etcd, what a coordinator did while a node was hidden goes with it, if no other node carries it on.
+void Referee::note_loss_of_coordinator() {
+  if (world_->setup.backend == Backend::kEtcd || !hidden_within(kContactSeconds)) return;
+  for (auto& [id, launch] : launches_) launch.lost_its_record = true;
+}
+
 void Referee::on_kill(Process& process) {
-  // Without etcd, what a coordinator did while a node was hidden dies with it, if no other node carries it
-  // on.
-  if (world_->setup.backend != Backend::kEtcd && process.coordinator(world_->now) != nullptr &&
-      hidden_within(kContactSeconds)) {
-    for (auto& [id, launch] : launches_) launch.lost_its_record = true;
-  }
+  if (process.coordinator(world_->now) != nullptr) note_loss_of_coordinator();
   if (process.store) return;
   on_exit(process, {});
 }
@@ -146,7 +147,12 @@ void Referee::on_action(Process& process, const NodeAction& action, const std::v
                  },
                  [&](const TestLinks&) { ++tally_["link tests"]; },
                  [&](const Record& order) { on_record(process, order.attempt); },
-                 [&](const Exit& exit) { on_exit(process, exit.verdict); },
+                 [&](const Exit& exit) {
+                   const bool left_nobody =
+                       process.coordinator(world_->now) != nullptr && !process.node().update().successor;
+                   if (left_nobody && launchers_[&process].signalled_at != kNever) note_loss_of_coordinator();
+                   on_exit(process, exit.verdict);
+                 },
                  [](const auto&) {},
              },
              action);

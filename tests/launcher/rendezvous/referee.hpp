@@ -67,6 +67,7 @@ class Referee {
   };
 
   void on_action(Process& process, const NodeAction& action, const std::vector<Action>& batch);
+  void note_loss_of_coordinator();
   void on_decided(Process& process);
   void on_start(Process& process, const Start& start);
   void check_members(const Attempt& attempt, const Process& process);
