@@ -3,6 +3,7 @@
 #include "dtrain/common/clock.hpp"
 #include "dtrain/common/overloaded.hpp"
 #include "dtrain/common/random_hex.hpp"
+#include "dtrain/launcher/job/endings_file.hpp"
 #include "dtrain/launcher/os/log.hpp"
 
 namespace dtrain::agent {
@@ -29,6 +30,9 @@ Link::Setup link_setup(const job::Settings& job) {
           .endpoint = (job.backend == Backend::kEtcd ? "etcd://" : "") + job.endpoints.front().text(),
           .local_address = job.local_address,
           .etcd_lease_seconds = job.etcd_lease_seconds,
+          .endings = job.backend != Backend::kEtcd && (job.rules.max_nodes > 1 || job.once)
+                         ? job::load_endings()
+                         : "",
           .once = job.once};
 }
 

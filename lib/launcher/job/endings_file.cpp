@@ -1,4 +1,4 @@
-#include "endings_file.hpp"
+#include "dtrain/launcher/job/endings_file.hpp"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -17,9 +17,9 @@ constexpr const char* kFile = "ended.json";
 
 }  // namespace
 
-std::vector<rendezvous::Ending> load_endings() {
+std::string load_endings() {
   const auto folder = runs::state_folder(kFolder);
-  return rendezvous::read_endings(folder ? read_file(*folder / kFile).value_or("") : "");
+  return folder ? read_file(*folder / kFile).value_or("") : "";
 }
 
 void save_ending(const rendezvous::Ending& ending) {

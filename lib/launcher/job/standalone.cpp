@@ -7,6 +7,7 @@
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/overloaded.hpp"
 #include "dtrain/common/random_hex.hpp"
+#include "dtrain/launcher/job/endings_file.hpp"
 #include "dtrain/launcher/job/service.hpp"
 #include "dtrain/launcher/os/background.hpp"
 #include "dtrain/launcher/os/host.hpp"
@@ -14,7 +15,6 @@
 #include "dtrain/launcher/os/network.hpp"
 #include "dtrain/launcher/os/processes.hpp"
 #include "dtrain/launcher/os/signals.hpp"
-#include "endings_file.hpp"
 
 namespace dtrain::job {
 namespace {
@@ -27,7 +27,8 @@ class Standalone {
   Standalone(boost::asio::io_context& io, std::vector<boost::asio::ip::tcp::acceptor> acceptors)
       : io_(io),
         out_{{.now = monotonic_seconds()}},
-        host_(out_, {.id = random_hex(16), .endings = load_endings()}, nullptr, /*records_all=*/false),
+        host_(out_, {.id = random_hex(16), .endings = read_endings(load_endings())}, nullptr,
+              /*records_all=*/false),
         service_(io, variable("DTRAIN_TOKEN"), store::Access::kAnyone,
                  {[this](const NodeId& node, Up message) {
                     coordinator()->receive(node, std::move(message), monotonic_seconds());

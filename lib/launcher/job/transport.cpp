@@ -2,7 +2,7 @@
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/overloaded.hpp"
-#include "endings_file.hpp"
+#include "dtrain/launcher/job/endings_file.hpp"
 #include "etcd_client.hpp"
 #include "port.hpp"
 
@@ -59,7 +59,7 @@ void Transport::perform(LinkAction action) {
           },
           [&](ReadEndings&) {
             record_.ask(load_endings,
-                        [this](std::vector<Ending> endings) { link_().on_endings(std::move(endings)); });
+                        [this](std::string endings) { link_().on_endings(std::move(endings)); });
           },
           [&](WriteEnding& order) {
             record_.run([ending = std::move(order.ending)] { save_ending(ending); });

@@ -20,7 +20,11 @@ constexpr double kYieldSeconds = 10;
 }  // namespace
 
 Link::Link(Outbox& out, Node& node, Setup setup)
-    : out_(out), node_(node), setup_(std::move(setup)), down_since_(out.now) {
+    : out_(out),
+      node_(node),
+      setup_(std::move(setup)),
+      endings_(std::move(setup_.endings)),
+      down_since_(out.now) {
   if (setup_.backend == Backend::kEtcd) election_.emplace(out, node.id(), setup_.etcd_lease_seconds);
 }
 

@@ -84,14 +84,15 @@ void Link::begin_round() {
     next_step(Step::kAnswer, kNever);
     return election_->look(in_this_round([this](Result result) { on_look(result); }));
   }
-  const bool needs_record = node_.rules().max_nodes > 1 || setup_.once || node_.job().attempts > 0;
-  if (!needs_record || reading_endings_) return choose_place();
+  if (node_.job().launch.empty() && setup_.once && heed_endings()) return;
+  // Within its lease, a node has missed nothing.
+  if (node_.job().attempts == 0 || out_.now < known_.lease_until || reading_endings_) return choose_place();
   reading_endings_ = true;
   out_.add(ReadEndings{});
   next_step(Step::kRecord, kReadSeconds);
 }
 
-void Link::on_endings(std::vector<Ending> endings) {
+void Link::on_endings(std::string endings) {
   reading_endings_ = false;
   endings_ = std::move(endings);
   if (state_ == State::kSearching && !host_ && !heed_endings() && step_ == Step::kRecord) choose_place();
@@ -103,8 +104,9 @@ bool Link::heed_endings() {
     return ending.launch == node_.job().launch ||
            (setup_.once && ending.job_id == node_.rules().job_id && is_conclusive(ending.verdict));
   };
-  const auto found = std::ranges::find_if(endings_, is_ours);
-  if (found == endings_.end()) return false;
+  const std::vector<Ending> endings = read_endings(endings_);
+  const auto found = std::ranges::find_if(endings, is_ours);
+  if (found == endings.end()) return false;
   Ending ending = *found;
   out_.say(Say::Level::kInfo, "the job has already ended");
   if (ending.verdict.reason.empty() && ending.verdict.outcome != report::Outcome::kSucceeded) {
@@ -144,7 +146,7 @@ void Link::on_look(Result result) {
   };
   if (result == Result::kNoAnswer) return try_again(election_->problem());
   const Election::View& view = election_->view();
-  endings_ = read_endings(view.ended);
+  endings_ = view.ended;
   if (heed_endings()) return;
   if (const JobState& ours = node_.job(); ours.attempts > 0) {
     const std::string recorded = read_state(view.ledger).launch;
@@ -220,7 +222,7 @@ void Link::host(Coordinator::Setup setup) {
   next_announcement_ = 0;
   setup.id = fmt::format("{}{:x}", node_.id(), round_);
   setup.host_node = node_.id();
-  setup.endings = endings_;
+  setup.endings = read_endings(endings_);
   host_ = std::make_unique<Host>(out_, std::move(setup), election_ ? &*election_ : nullptr, setup_.once);
   node_.take_messages();
   host_->coordinator().receive(node_.id(), node_.join(), out_.now);

@@ -25,7 +25,7 @@ MUTANTS = [
         "reading etcd's record before standing",
         2,
         "link_search.cpp",
-        {"endings_ = read_endings(view.ended);": "", "ours.attempts > 0) {": "false) {"},
+        {"endings_ = view.ended;": "", "ours.attempts > 0) {": "false) {"},
     ),
     (
         "killing superseded workers",

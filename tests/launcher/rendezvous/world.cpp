@@ -52,10 +52,11 @@ Process& World::launch(int machine, const std::vector<std::string>& command, con
             .command = Command::of(command),
             .obstacle = obstacle};
   if (setup.rules.fixed_ranks) join.node_rank = machine % setup.rules.max_nodes;
-  process.participant.emplace(Node::Setup{.join = std::move(join),
-                                          .shutdown_timeout = setup.shutdown_timeout,
-                                          .evidence = [&process](bool) { return process.workers.seen; }},
-                              Link::Setup{.backend = setup.backend, .endpoint = "the endpoint"}, now);
+  process.participant.emplace(
+      Node::Setup{.join = std::move(join),
+                  .shutdown_timeout = setup.shutdown_timeout,
+                  .evidence = [&process](bool) { return process.workers.seen; }},
+      Link::Setup{.backend = setup.backend, .endpoint = "the endpoint", .endings = endings_on(machine)}, now);
   trace(fmt::format("{} is launched with {}", process.name, command.back()));
   decide(process);
   return process;
@@ -67,10 +68,10 @@ Process& World::launch_store() {
   process.machine = kServer;
   process.port = kEndpointPort;
   process.store_out.now = now;
-  process.store.emplace(
-      process.store_out,
-      Coordinator::Setup{.id = process.name, .endings = homes_[setup.shared_home ? 0 : kServer]}, nullptr,
-      /*records_all=*/false);
+  process.store.emplace(process.store_out,
+                        Coordinator::Setup{.id = process.name, .endings = read_endings(endings_on(kServer))},
+                        nullptr,
+                        /*records_all=*/false);
   return process;
 }
 
@@ -205,7 +206,7 @@ void World::perform(Process& process, NodeAction action) {
 }
 
 void World::perform(Process& process, LinkAction action) {
-  std::vector<Ending>& home = homes_[setup.shared_home ? 0 : process.machine];
+  std::string& home = endings_on(process.machine);
   const auto later = [&](const std::function<void(Link&)>& event) {
     after(latency(), [this, &process, event] {
       tell(process, [=, this, &process] { event(process.participant->link(now)); });
@@ -227,7 +228,7 @@ void World::perform(Process& process, LinkAction action) {
                  [&](EtcdCall& call) { call_etcd(process, std::move(call)); },
                  [&](ReadEndings&) { later([endings = home](Link& link) { link.on_endings(endings); }); },
                  [&](WriteEnding& order) {
-                   home.push_back(order.ending);
+                   home = add_ending(home, order.ending);
                    observer_.on_ending_recorded(process, order.ending);
                    if (!process.store) later([](Link& link) { link.on_ending_written(); });
                  },

@@ -120,6 +120,7 @@ class World {
   void beat(const std::shared_ptr<Connection>& connection, int end);
   void on_silence(const Connection& connection, int end, bool silent) const;
   void close(const std::shared_ptr<Connection>& connection, int end);
+  std::string& endings_on(int machine) { return homes_[setup.shared_home ? 0 : machine]; }
   double latency() { return pick(0, 40) == 0 ? between(0, 0.2) : between(0, 0.002); }
 
   struct Timed {
@@ -136,7 +137,7 @@ class World {
   Observer observer_;
   std::map<std::pair<int, int>, int> blocks_;
   std::vector<std::weak_ptr<Connection>> connections_;
-  std::map<int, std::vector<Ending>> homes_;
+  std::map<int, std::string> homes_;
   FakeEtcd etcd_;
 };
 

@@ -38,8 +38,9 @@ class Link {
     std::string endpoint;       ///< For messages: "gpu-01:29400".
     std::string local_address;  ///< What this node advertises in etcd, if the user said.
     double etcd_lease_seconds = 5;
-    bool once =
-        false;  ///< The job's id is used for one launch, whose end also binds launchers started later.
+    std::string endings;  ///< Without etcd, the record as it was when this launcher started.
+    /// The job's id is used for one launch, whose end also binds launchers that are started later.
+    bool once = false;
   };
   /// The answer to Listen.
   struct Listening {
@@ -67,7 +68,7 @@ class Link {
 
   void on_listening(const Listening& listening);
   void on_etcd(const EtcdReply& reply) { election_->on_reply(reply); }
-  void on_endings(std::vector<Ending> endings);
+  void on_endings(std::string endings);
   void on_ending_written();
 
   /// Returns whether the node or the coordinator was told something, and so has more to decide.
@@ -132,7 +133,7 @@ class Link {
   std::optional<Election> election_;
   std::unique_ptr<Host> host_;
   std::optional<Listening> listening_;
-  std::vector<Ending> endings_;
+  std::string endings_;
   State state_ = State::kSearching;
 
   ConnectionId last_connection_ = 0;
