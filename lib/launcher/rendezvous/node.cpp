@@ -48,7 +48,8 @@ void Node::on_workers(WorkerStatus status) {
   attempt.workers = status;
   attempt.failed_at = status.any_failed ? std::min(attempt.failed_at, out_.now) : kNever;
   const bool stopping = attempt.order >= Order::kStop;
-  const bool announce = !attempt.announced && status.all_started && !stopping;
+  // A node that was suspended may hear how the attempt ended before it sees its workers start.
+  const bool announce = !attempt.announced && !attempt.concluded && status.all_started && !stopping;
   const bool failing = (status.any_failed || attempt.watched) && !stopping;
   if (!attempt.loss && (announce || failing || status.stage != attempt.reported)) observe();
   if (!announce) return;

@@ -3,7 +3,8 @@ add_library(simulation STATIC referee.cpp simulation.cpp world.cpp world_network
 dtrain_compile_options(simulation)
 target_link_libraries(simulation PUBLIC dtrain::rendezvous)
 
-dtrain_unit_tests(rendezvous SOURCES command_test.cpp simulation_test.cpp transcript_test.cpp LINK simulation)
+dtrain_unit_tests(rendezvous SOURCES command_test.cpp node_test.cpp simulation_test.cpp transcript_test.cpp
+  LINK simulation)
 
 add_executable(simulate simulate.cpp)
 add_executable(coordinator_bench ${PROJECT_SOURCE_DIR}/tests/bench/coordinator_bench.cpp)
