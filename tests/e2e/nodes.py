@@ -23,6 +23,25 @@ echo "attempt $DTRAIN_ATTEMPT restarts $TORCHELASTIC_RESTART_COUNT rank $RANK of
 wait
 """
 
+# An unmodified DDP script, which trains until a file "enough" appears beside it.
+DDP = """
+    import os, pathlib, time
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    enough, first = torch.zeros(1), True
+    while not enough:
+        model(torch.ones(4)).backward()
+        enough.fill_(pathlib.Path(__file__).with_name("enough").exists())
+        dist.all_reduce(enough)
+        if first:
+            env, first = os.environ, False
+            print(f"attempt {env['DTRAIN_ATTEMPT']} restarts {env['TORCHELASTIC_RESTART_COUNT']} "
+                  f"rank {dist.get_rank()} of {dist.get_world_size()} pid {os.getpid()}")
+        time.sleep(0.05)
+    dist.destroy_process_group()
+"""
+
 
 # The same, but SIGTERM makes it write $1/ATTEMPT-RANK, as a handler would a checkpoint. It then goes on saving
 # for as long as $1/slow exists.

@@ -159,15 +159,12 @@ void Spares::load() {
   } catch (const Error& error) {
     say_once(fmt::format("restarts will be cold: {}", error.what()));
   }
+  const auto on_message = [this](const channel::Up& message) {
+    if (!std::holds_alternative<channel::SpareReady>(message)) return;
+    if (std::ranges::all_of(waiting_, &Worker::is_ready_spare)) log::debug("the spares are ready");
+  };
   for (const auto& spare : waiting_) {
-    spare->watch({.on_change = [this, &each = *spare] { on_spare_change(each); },
-                  .on_message =
-                      [this](const channel::Up& message) {
-                        if (!std::holds_alternative<channel::SpareReady>(message)) return;
-                        if (std::ranges::all_of(waiting_, &Worker::is_ready_spare)) {
-                          log::debug("the spares are ready");
-                        }
-                      }});
+    spare->watch({.on_change = [this, &each = *spare] { on_spare_change(each); }, .on_message = on_message});
   }
   watch_memory();
 }

@@ -77,8 +77,7 @@ std::string Coordinator::launch_objection(const Join& join) {
   }
   if (theirs.launch.empty()) return {};
 
-  // The node has outlived its coordinator. Either this one's launchers are replacements, or the node is
-  // stale.
+  // The node has outlived its coordinator. Either the launchers here are replacements, or it is stale.
   const NodeRecord* host = roster_.find(setup_.host_node);
   if (host != nullptr && host->join.job.launch != theirs.launch && host->join.command != join.command &&
       !theirs.host_command.words.empty() && (rules_.fixed_ranks || theirs.attempts == 0)) {

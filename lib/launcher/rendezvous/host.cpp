@@ -21,9 +21,8 @@ Host::Host(Outbox& out, Coordinator::Setup setup, Election* election, bool recor
 
 void Host::serve_next_job(std::string id) {
   if (!coordinator_->finished() && !coordinator_->deserted()) return;
-  constexpr ptrdiff_t kMostEndings = 256;
   std::vector<Ending> endings = coordinator_->endings();
-  endings.erase(endings.begin(), endings.end() - std::min(std::ssize(endings), kMostEndings));
+  keep_latest(endings);
   coordinator_ = std::make_unique<Coordinator>(
       Coordinator::Setup{.id = std::move(id), .endings = std::move(endings)}, out_.now);
   ending_.reset();

@@ -17,6 +17,8 @@ constexpr double kLastLookSeconds = 3;
 /// A stalled home folder does not keep a node from its coordinator.
 constexpr double kReadSeconds = 0.5;
 constexpr double kFirstRetrySeconds = 0.005;
+/// A successor has seen the same loss, and is opening its port.
+constexpr double kFirstRetryAfterLossSeconds = 0.001;
 constexpr double kLongestRetrySeconds = 0.25;
 constexpr double kNoticeSeconds = 2;
 
@@ -72,8 +74,9 @@ Election::Callback Link::in_this_round(std::function<void(Result)> callback) {
 void Link::retry(const std::string& problem) {
   problem_ = problem;
   drop(dialled_);
-  next_step(Step::kPause, std::min(kFirstRetrySeconds * std::pow(1.5, static_cast<double>(tries_++)),
-                                   kLongestRetrySeconds));
+  const double first = node_.job().attempts > 0 ? kFirstRetryAfterLossSeconds : kFirstRetrySeconds;
+  next_step(Step::kPause,
+            std::min(first * std::pow(1.5, static_cast<double>(tries_++)), kLongestRetrySeconds));
 }
 
 void Link::begin_round() {
@@ -198,20 +201,21 @@ void Link::stand() {
       os::Endpoint{advertised.empty() ? election_->view().own_host : advertised, listening_->port}.text();
   const JobState recorded = read_state(election_->view().ledger);
   next_step(Step::kAnswer, kNever);
-  election_->stand(address, in_this_round([=, this](Result result) {
-                     if (result != Result::kDone) {
-                       return retry(result == Result::kNoAnswer ? election_->problem() : problem_);
-                     }
-                     // It may live on, cut off from etcd, with nodes that have no reason to look there.
-                     if (!recorded.address.empty() && recorded.address != address) {
-                       rival_address_ = recorded.address;
-                     }
-                     host({.term = election_->term(),
-                           .address = address,
-                           .predecessor_gone = known_.dead && known_.address == recorded.address,
-                           .may_yield = node_.job().attempts == 0 || node_.job().attempts != yielded_in_,
-                           .recorded = recorded});
-                   }));
+  const auto on_result = [=, this](Result result) {
+    if (result != Result::kDone) {
+      return retry(result == Result::kNoAnswer ? election_->problem() : problem_);
+    }
+    // It may live on, cut off from etcd, with nodes that have no reason to look there.
+    if (!recorded.address.empty() && recorded.address != address) {
+      rival_address_ = recorded.address;
+    }
+    host({.term = election_->term(),
+          .address = address,
+          .predecessor_gone = known_.dead && known_.address == recorded.address,
+          .may_yield = node_.job().attempts == 0 || node_.job().attempts != yielded_in_,
+          .recorded = recorded});
+  };
+  election_->stand(address, in_this_round(on_result));
 }
 
 void Link::host(Coordinator::Setup setup) {

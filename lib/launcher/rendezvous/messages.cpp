@@ -6,7 +6,7 @@ namespace dtrain::rendezvous {
 namespace {
 
 /// A node looks for its launch's end only until its join timeout, so the latest few are enough.
-constexpr size_t kMostEndings = 256;
+constexpr ptrdiff_t kMostEndings = 256;
 
 template <typename T>
 T parsed_or_empty(std::string_view text) try {
@@ -54,11 +54,15 @@ std::string write_state(const JobState& state) { return dump_json(nlohmann::json
 JobState read_state(std::string_view text) { return parsed_or_empty<JobState>(text); }
 std::vector<Ending> read_endings(std::string_view text) { return parsed_or_empty<std::vector<Ending>>(text); }
 
+void keep_latest(std::vector<Ending>& endings) {
+  endings.erase(endings.begin(), endings.end() - std::min(std::ssize(endings), kMostEndings));
+}
+
 std::string add_ending(std::string_view text, const Ending& ending) {
   std::vector<Ending> endings = read_endings(text);
   if (std::ranges::count(endings, ending.launch, &Ending::launch) > 0) return std::string(text);
   endings.emplace_back(ending).recorded = true;
-  if (endings.size() > kMostEndings) endings.erase(endings.begin());
+  keep_latest(endings);
   return dump_json(nlohmann::json(endings));
 }
 

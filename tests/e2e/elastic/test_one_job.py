@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from harness import alive, process_state
-from nodes import QUICK_SILENCE, Network, finish
+from nodes import DDP, QUICK_SILENCE, Network, finish
 
 RESTARTS = ("--max-restarts", 3)
 
@@ -234,25 +234,8 @@ def test_the_first_cause_stands_when_a_launcher_dies_during_the_stop(cluster, bo
     assert [node.causes() for node in nodes] == [[("exit-code", [1])]] * 2
 
 
-ALL_REDUCE = """
-    import datetime, os, pathlib, time
-    import torch, torch.distributed as dist
-    dist.init_process_group("gloo")
-    enough, first = torch.zeros(1), True
-    while not enough:
-        enough.fill_(pathlib.Path(__file__).with_name("enough").exists())
-        dist.all_reduce(enough)
-        if first:
-            env, first = os.environ, False
-            print(f"attempt {env['DTRAIN_ATTEMPT']} restarts {env['TORCHELASTIC_RESTART_COUNT']} "
-                  f"rank {dist.get_rank()} of {dist.get_world_size()} pid {os.getpid()}")
-        time.sleep(0.05)
-    dist.destroy_process_group()
-"""
-
-
 def test_a_node_that_reaches_only_the_coordinators_port_is_named_and_left_out(hosts, cluster, box):
-    script = box.write("reduce.py", ALL_REDUCE)
+    script = box.write("ddp.py", DDP)
     a, b, c = hosts.all_three("2:3", *RESTARTS, "--hang-timeout", 20, program=[script])
     hosts.network.drop(1, f"tcp sport != {cluster.port}")
     a.expect("starting attempt 2")

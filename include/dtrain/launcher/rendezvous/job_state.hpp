@@ -93,7 +93,9 @@ struct Ending {
 std::string write_state(const JobState& state);
 JobState read_state(std::string_view text);
 std::vector<Ending> read_endings(std::string_view text);
-/// `text` with one more ending, and without the oldest once there are many.
+/// Drops the oldest once there are many.
+void keep_latest(std::vector<Ending>& endings);
+/// `text` with one more ending, as far as keep_latest() allows.
 std::string add_ending(std::string_view text, const Ending& ending);
 
 }  // namespace dtrain::rendezvous

@@ -85,8 +85,7 @@ class Link {
   enum class Loss {
     kSudden,
     kAnnounced,
-    kReplaced,  ///< This node has the next coordinator at hand, which is then to decide whether the job goes
-                ///< on.
+    kReplaced,  ///< This node has the next coordinator at hand, which decides whether the job goes on.
   };
   struct Connection {
     ConnectionId id = 0;
