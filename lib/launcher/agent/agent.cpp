@@ -144,8 +144,9 @@ void Agent::status(bool stacks, std::function<void(runs::Status)> reply) {
   auto answer = [this, &state, reply = std::move(reply)](Nodes nodes) {
     runs::Status status{.state = "waiting", .restarts = state.job().restarts, .nodes = std::move(nodes)};
     if (state.start() != nullptr) {
-      if (crew_.stage() != Stage::kStopped || state.connected())
+      if (crew_.stage() != Stage::kStopped || state.connected()) {
         status.state = crew_.stopping() ? "stopping" : "running";
+      }
       if (crew_.suspended()) status.state = "suspended";
       status.attempt = state.start()->attempt;
     } else if (!status.nodes.empty()) {

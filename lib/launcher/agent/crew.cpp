@@ -198,6 +198,7 @@ void Crew::dismiss(bool succeeded, std::function<void()> on_gone) {
   samplings_.clear();
   sample_timer_.cancel();
   if (succeeded && !stopping()) {
+    if (suspended_) suspend(false);  // Or what the workers left running would stay suspended for good.
     leftover_timer_.set(kLeftoverSeconds, [this] { release_leftovers(); });
   } else if (stage() != Stage::kStopped || std::ranges::any_of(workers_, &Worker::halted)) {
     stop({.signal = SIGTERM});

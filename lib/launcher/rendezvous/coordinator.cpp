@@ -214,8 +214,9 @@ void Coordinator::dismiss_nodes() {
 /// Whether the nodes that it cannot reach are enough for the job, and those that it can are not. It may be
 /// the one that is cut off, and its seat keeps them from going on.
 bool Coordinator::outnumbered() {
-  if (!setup_.may_yield || job_.attempts == 0 || !job_.can_go_on(rules_) || enough_nodes() || !regrouped())
+  if (!setup_.may_yield || job_.attempts == 0 || !job_.can_go_on(rules_) || enough_nodes() || !regrouped()) {
     return false;
+  }
   const int unheard = has_started_
                           ? roster_.count([](auto& node) { return node.silent_since && !node.dismissal; })
                           : members_expected() - roster_.count(&NodeRecord::was_member);

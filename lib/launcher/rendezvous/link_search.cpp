@@ -132,8 +132,9 @@ void Link::choose_place() {
 std::string Link::next_address() const {
   const Update& update = node_.update();
   std::vector<std::string> others = update.next_in_line;
-  if (!known_.id.empty() && update.successor && !update.successor->empty())
+  if (!known_.id.empty() && update.successor && !update.successor->empty()) {
     others.insert(others.begin(), *update.successor);
+  }
   if (known_.id.empty() && referral_ && !listening_) others.insert(others.begin(), "");
   std::erase_if(others, [this](const std::string& address) {
     return !address.empty() && address == known_.own_address;
@@ -153,9 +154,10 @@ void Link::on_look(Result result) {
   if (heed_endings()) return;
   if (const JobState& ours = node_.job(); ours.attempts > 0) {
     const std::string recorded = read_state(view.ledger).launch;
-    if (recorded.empty())
+    if (recorded.empty()) {
       return try_again(
           "etcd has lost its record of this launch, so start this node again to begin a new one");
+    }
     if (recorded != ours.launch) {
       return fail("a later launch of this job has taken its place", /*refused=*/true);
     }

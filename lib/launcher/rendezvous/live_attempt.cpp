@@ -25,9 +25,11 @@ bool has_progressed(const report::RankEvidence& rank) {
   return rank.progress || (rank.sample && std::ranges::any_of(rank.sample->collectives, far));
 }
 
-/// Whether the cause says that ranks waited or lost each other, and not why.
+/// Whether the cause says that ranks waited or lost each other, and not why. Ranks also come to wait in
+/// different collectives when the network fails as one of them is about to complete.
 bool is_unexplained(const std::optional<report::Cause>& cause) {
-  return cause && (cause->kind == report::Kind::kHang || cause->kind == report::Kind::kUnknown);
+  using enum report::Kind;
+  return cause && (cause->kind == kHang || cause->kind == kUnknown || cause->kind == kCollectiveMismatch);
 }
 
 template <typename Predicate>

@@ -471,6 +471,12 @@ TEST_CASE("after an unexplained failure the links are tested") {
     CHECK_THAT(time_out(), ContainsSubstring("node-lost [2], 1 spent") && ContainsSubstring("at rank 6/7") &&
                                ContainsSubstring("'c is set aside: it cannot reach the other nodes'"));
   }
+  SECTION("the ranks seem to disagree") {
+    cut("abdefgh", "c");
+    CHECK_THAT(in_turn({job.fail("a", {.code = 1}, "Detected mismatch between collectives on ranks\n"),
+                        job.wait(10)}),
+               ContainsSubstring("node-lost [2]"));
+  }
   SECTION("two are cut off together") {
     cut("abcdef", "gh");
     cut("gh", "abcdef");
