@@ -142,8 +142,9 @@ void Referee::on_action(Process& process, const NodeAction& action, const std::v
                  },
                  [&](const KillWorkers&) { ++tally_["kills"]; },
                  [&](const Say& say) {
-                   if (contains(say.text, "not all the same"))
+                   if (contains(say.text, "not all the same")) {
                      launches_[process.node().job().launch].mixed = true;
+                   }
                  },
                  [&](const TestLinks&) { ++tally_["link tests"]; },
                  [&](const Record& order) { on_record(process, order.attempt); },
