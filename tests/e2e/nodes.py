@@ -43,7 +43,7 @@ DDP = """
 """
 
 
-# The same, but SIGTERM makes it write $1/ATTEMPT-RANK, as a handler would a checkpoint. It then goes on saving
+# IDLER, but SIGTERM makes it write $1/ATTEMPT-RANK, as a handler would a checkpoint. It then goes on saving
 # for as long as $1/slow exists.
 SAVER = IDLER.replace(
     "sleep 1000",
@@ -51,6 +51,12 @@ SAVER = IDLER.replace(
 )
 
 QUICK_SILENCE = ("--rdzv-conf", "keep_alive_interval=1,keep_alive_max_attempt=2")
+
+
+def spares_of(box, job):
+    """The processes of the job's train.py that are not its workers."""
+    found = box.run("-f", str(box.folder / "train.py"), program="pgrep").stdout.split()
+    return set(map(int, found)) - {job.pid} - {each["pid"] for each in box.status()["workers"]}
 
 
 def finish(*nodes):

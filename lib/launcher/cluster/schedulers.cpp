@@ -2,7 +2,8 @@
 
 #include <unistd.h>
 
-#include "dtrain/common/files.hpp"
+#include <filesystem>
+
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/os/capture.hpp"
@@ -83,19 +84,15 @@ std::vector<std::string> numbers_in(std::string_view ranges) {
   return numbers;
 }
 
-std::string command_line_of(pid_t process) {
-  return read_file(fmt::format("/proc/{}/cmdline", process), 4096).value_or("");
-}
-
 /// A batch script, or salloc's own shell.
 bool runs_outside_steps(pid_t task) {
   // "slurmstepd: [4121.batch]". It is out of sight in a container, and where /proc hides others' processes.
   for (auto above = os::find_process(::getppid()); above; above = os::find_process(above->parent)) {
     if (above->name != "slurmstepd") continue;
-    const std::string title = command_line_of(above->pid);
+    const std::string title = os::command_line_of(above->pid);
     return contains(title, ".batch]") || contains(title, ".interactive]");
   }
-  return contains(command_line_of(task), "/slurm_script");
+  return contains(os::command_line_of(task), "/slurm_script");
 }
 
 /// A shell under `srun --pty` or salloc is one person's terminal. A script there runs on every node, as
@@ -104,7 +101,7 @@ bool runs_terminal(pid_t task, int tasks) {
   std::error_code unseen;
   const std::string input = std::filesystem::read_symlink(fmt::format("/proc/{}/fd/0", task), unseen);
   if (unseen) return ::isatty(STDIN_FILENO) == 1;
-  const std::string command = command_line_of(task);
+  const std::string command = os::command_line_of(task);
   const auto arguments = split(command, '\0');
   const auto is_operand = [](std::string_view word) { return !word.empty() && !word.starts_with('-'); };
   const bool scripted = !arguments.empty() && arguments.front().ends_with("sh") &&

@@ -50,7 +50,7 @@ class Standalone {
     out_.now = monotonic_seconds();
     out_.wake = kNever;
     host_.advance();
-    host_.serve_next_job(random_hex(16));
+    if (host_.job_is_over()) host_.serve_next_job(random_hex(16));
     for (Action& action : std::exchange(out_.actions, {})) {
       std::visit(Overloaded{[this](Delivery& delivery) { service_.deliver(std::move(delivery)); },
                             [this](ResetStore&) { service_.reset_store(); },

@@ -134,8 +134,7 @@ void read_conf(const CommandLine& line, job::Settings& job) {
     if (conf.take("protocol").value_or("http") != "http") {
       throw conf.error(
           "dtrain reaches etcd only by protocol=http. For TLS, point it at a local tunnel, such as socat's, "
-          "and give "
-          "--local-addr. docs/clusters.md has the command.");
+          "and give --local-addr. docs/clusters.md has the command.");
     }
     job.etcd_prefix = conf.take("etcd_prefix").value_or("/dtrain");
     job.etcd_lease_seconds = std::max(2.0, conf.take_number("lease_ttl").value_or(job.etcd_lease_seconds));

@@ -72,8 +72,12 @@ void set_expendable(pid_t pid, bool expendable) {
   write_all(file.get(), expendable ? "1000" : read_file("/proc/self/oom_score_adj").value_or("0"));
 }
 
+std::string command_line_of(pid_t pid, size_t limit) {
+  return read_file(fmt::format("/proc/{}/cmdline", pid), limit).value_or("");
+}
+
 std::string describe(const Process& process) {
-  const std::string command = read_file(fmt::format("/proc/{}/cmdline", process.pid), 512).value_or("");
+  const std::string command = command_line_of(process.pid, 512);
   const auto arguments = split(command, '\0');
   std::string text = process.name;
   if (arguments.size() > 1 && !arguments[1].empty() && !arguments[1].starts_with('-')) {

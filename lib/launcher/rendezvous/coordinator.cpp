@@ -89,7 +89,9 @@ void Coordinator::on_leave(NodeRecord& node, const Leave& leave) {
   node.leave = leave;
   node.dismissal = {report::Outcome::kStopped, 128 + leave.signal};
   if (attempt_) attempt_->note_leave(node.id(), leave);
-  if (!departure_ && holds_up(node.id())) departure_ = {leave, node.join.host, turn_.now};
+  if (!departure_ && holds_up(node.id())) {
+    departure_ = {leave, fmt::format("{} was told to stop", node.join.host), turn_.now};
+  }
 }
 
 void Coordinator::fell_silent(const NodeId& id, double now) {

@@ -24,10 +24,7 @@ std::string replaced_by(const std::string& host, const std::string& difference) 
 void Coordinator::admit(Join join) {
   const NodeId id = join.node;
   // Before all else: a launch that has ended is never taken on again.
-  if (const auto ended = std::ranges::find(setup_.endings, join.job.launch, &Ending::launch);
-      ended != setup_.endings.end()) {
-    return turn_.send({id}, *ended);
-  }
+  if (const Ending* ended = find_ending(setup_.endings, join.job.launch)) return turn_.send({id}, *ended);
   // `dtrain store` may have seen every launcher of its job die. One that knows no launch then begins the
   // next.
   const auto may_live = [](const NodeRecord& node) { return !node.closed_since; };
@@ -44,7 +41,7 @@ void Coordinator::admit(Join join) {
     return turn_.send({id}, Verdict{report::Outcome::kFailed, kStartFailedExitCode, join.obstacle});
   }
   // First the launch, since a launcher that is left from an earlier one also has a duplicate rank.
-  if (const bool same_job = first || join.rules.job_id == rules_.job_id; same_job) {
+  if (first || join.rules.job_id == rules_.job_id) {
     if (std::string other_launch = launch_objection(join); !other_launch.empty()) objection = other_launch;
   }
   if (!objection.empty()) return turn_.send({id}, Refused{std::move(objection)});
@@ -137,8 +134,8 @@ void Coordinator::welcome(NodeRecord& node) {
   node.activity = node.join.busy && !member ? NodeRecord::Activity::kBusy : NodeRecord::Activity::kPreparing;
   for (const report::Attempt& attempt : history_) turn_.send({node.id()}, Ended{attempt});
   if (finished_) {
-    const auto ended = std::ranges::find(setup_.endings, job_.launch, &Ending::launch);
-    return turn_.send({node.id()}, ended != setup_.endings.end() ? Down(*ended) : Handover{});
+    const Ending* ended = find_ending(setup_.endings, job_.launch);
+    return turn_.send({node.id()}, ended != nullptr ? Down(*ended) : Handover{});
   }
   if (member) {
     send_welcome(node, Standing::kMember);

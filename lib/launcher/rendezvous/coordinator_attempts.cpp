@@ -59,7 +59,9 @@ void Coordinator::gather() {
   const auto count_of = [](const JobState& state) {
     return std::tie(state.launch, state.attempts, state.restarts);
   };
-  if (setup_.address.empty() || (permit_ && count_of(*permit_) == count_of(next))) return start(nodes);
+  if (setup_.address.empty() || (permit_ && count_of(*permit_) == count_of(next))) {
+    return start(nodes, next);
+  }
   proposal_ = std::move(next);
 }
 
@@ -127,8 +129,7 @@ JobState Coordinator::next_state(const std::vector<const NodeRecord*>& nodes) co
   return next;
 }
 
-void Coordinator::start(const std::vector<const NodeRecord*>& nodes) {
-  const JobState next = next_state(nodes);
+void Coordinator::start(const std::vector<const NodeRecord*>& nodes, const JobState& next) {
   job_ = next;
   job_.seconds = 0;  // It is filled in on sending, so that time alone is no change to publish.
   has_started_ = true;
@@ -164,7 +165,7 @@ void Coordinator::supervise() {
     const bool others_follow = departure_ && departure_->leave.in_step && roster_.any(stays);
     stop_reason_ = StopReason::kLeave;
     if (others_follow && !turn_.reached(departure_->time + kStepSignalSeconds)) return judge(std::nullopt);
-    const std::string note = departure_ ? fmt::format("{} was told to stop", departure_->host) : "";
+    const std::string note = departure_ ? departure_->note : "";
     stop({.reason = stop_request_ ? "the job was told to stop" : note,
           .cause = report::diagnose(attempt_->evidence()).root_cause,
           .note = rules_.max_nodes > 1 ? note : ""});
@@ -231,7 +232,7 @@ void Coordinator::conclude() {
     record.diagnosis = {.stopped = record.diagnosis.stopped};
   }
   if (departure_ && !succeeded && rules_.max_nodes > 1 && (!cause || cause->kind == Kind::kPreempted)) {
-    record.note = fmt::format("{} was told to stop", departure_->host);
+    record.note = departure_->note;
   }
 
   if (succeeded) {

@@ -12,6 +12,7 @@ constexpr const char* kLedger = "ledger";
 constexpr const char* kEnded = "ended";
 /// The ledger and the endings outlast any outage that a job survives, and then leave etcd by themselves.
 constexpr double kRecordSeconds = 86400;
+constexpr double kLedgerRenewalSeconds = 3600;
 constexpr int kRenewalsPerLease = 4;
 
 }  // namespace
@@ -76,7 +77,7 @@ void Election::take_seat(const Callback& done) {
 void Election::advance() {
   if (!holding_) return;
   if (out_.reached(next_ledger_renewal_)) {
-    next_ledger_renewal_ = out_.now + kRecordSeconds / 24;
+    next_ledger_renewal_ = out_.now + kLedgerRenewalSeconds;
     call({.kind = Kind::kKeepAlive, .lease = ledger_lease_}, [](Result) {}, [](const EtcdReply&) {});
   }
   if (!out_.reached(next_renewal_)) return;
@@ -119,7 +120,7 @@ void Election::store(const JobState& state, const Callback& done) {
         {{kLedger, write_state(state)}}, kRecordSeconds, done, [this, done](const EtcdReply& reply) {
           if (!reply.succeeded) return done(Result::kOvertaken);
           ledger_lease_ = reply.lease;
-          next_ledger_renewal_ = out_.now + kRecordSeconds / 24;
+          next_ledger_renewal_ = out_.now + kLedgerRenewalSeconds;
           done(Result::kDone);
         });
 }
@@ -127,8 +128,7 @@ void Election::store(const JobState& state, const Callback& done) {
 void Election::end(const Ending& ending, const Callback& done) {
   call({}, done, [=, this](const EtcdReply&) {
     const std::vector<Ending> endings = read_endings(view_.ended);
-    if (const auto known = std::ranges::find(endings, ending.launch, &Ending::launch);
-        known != endings.end()) {
+    if (const Ending* known = find_ending(endings, ending.launch)) {
       return done(known->term == ending.term ? Result::kDone : Result::kOvertaken);
     }
     if (read_state(view_.ledger).term > ending.term) return done(Result::kOvertaken);

@@ -20,7 +20,6 @@ Host::Host(Outbox& out, Coordinator::Setup setup, Election* election, bool recor
       coordinator_(std::make_unique<Coordinator>(std::move(setup), out.now)) {}
 
 void Host::serve_next_job(std::string id) {
-  if (!coordinator_->finished() && !coordinator_->deserted()) return;
   std::vector<Ending> endings = coordinator_->endings();
   keep_latest(endings);
   coordinator_ = std::make_unique<Coordinator>(

@@ -31,12 +31,12 @@ bool is_conclusive(const Verdict& verdict) {
 }  // namespace
 
 void Link::search() {
+  const Rules& rules = node_.rules();
   // An elastic job can do without this node, and would only be disturbed by it.
-  if (const Rules& own = node_.rules(); own.min_nodes < own.max_nodes && !node_.obstacle().empty()) {
+  if (rules.min_nodes < rules.max_nodes && !node_.obstacle().empty()) {
     return node_.give_up({report::Outcome::kFailed, kStartFailedExitCode, node_.obstacle()},
                          /*superseded=*/false);
   }
-  const Rules& rules = node_.rules();
   const bool awaits_return = known_.id.empty() && node_.job().attempts > 0;
   const double patience = awaits_return ? rules.replacement_timeout : rules.join_timeout;
   // The record is read once more first: a node that was suspended for all that time has not yet looked.

@@ -12,8 +12,6 @@ constexpr double kSettleSeconds = 0.4;
 /// The most time from the first failure to stopping the survivors.
 constexpr double kInquestSeconds = 2;
 constexpr double kSurveySeconds = 1.5;
-/// A launcher that dies takes its workers along, and word of what that did to others may come first.
-constexpr double kSameMomentSeconds = 0.1;
 /// A scheduler may signal the workers, which then exit as they like, this long before their launcher.
 constexpr double kSignalLagSeconds = 0.5;
 /// An attempt that lasts this long, or gets this far into its collectives, has got past its start-up.

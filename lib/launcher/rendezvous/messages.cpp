@@ -54,13 +54,18 @@ std::string write_state(const JobState& state) { return dump_json(nlohmann::json
 JobState read_state(std::string_view text) { return parsed_or_empty<JobState>(text); }
 std::vector<Ending> read_endings(std::string_view text) { return parsed_or_empty<std::vector<Ending>>(text); }
 
+const Ending* find_ending(const std::vector<Ending>& endings, const std::string& launch) {
+  const auto found = std::ranges::find(endings, launch, &Ending::launch);
+  return found != endings.end() ? &*found : nullptr;
+}
+
 void keep_latest(std::vector<Ending>& endings) {
   endings.erase(endings.begin(), endings.end() - std::min(std::ssize(endings), kMostEndings));
 }
 
 std::string add_ending(std::string_view text, const Ending& ending) {
   std::vector<Ending> endings = read_endings(text);
-  if (std::ranges::count(endings, ending.launch, &Ending::launch) > 0) return std::string(text);
+  if (find_ending(endings, ending.launch) != nullptr) return std::string(text);
   endings.emplace_back(ending).recorded = true;
   keep_latest(endings);
   return dump_json(nlohmann::json(endings));

@@ -22,6 +22,7 @@ Node::Node(Outbox& out, Setup setup) : out_(out), setup_(std::move(setup)), rule
 
 Join Node::join() const {
   Join join = setup_.join;
+  join.rules = rules_;
   join.job = job();
   join.job.seconds = out_.now - job_started_;
   join.last_attempt = last_attempt_;
@@ -104,7 +105,7 @@ void Node::on_welcome(Welcome welcome) {
     out_.say(Level::kWarning, fmt::format("the job has --max-restarts {}, which overrides this node's {}",
                                           welcome.rules.max_restarts, rules_.max_restarts));
   }
-  rules_ = setup_.join.rules = std::move(welcome.rules);
+  rules_ = std::move(welcome.rules);
   coordinator_has_ = welcome.concluded;
   on_update(std::move(welcome.update));
   if (leave_) send(*leave_);

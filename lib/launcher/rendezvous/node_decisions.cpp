@@ -20,8 +20,6 @@ constexpr double kFarewellSeconds = 15;
 constexpr double kLastWaitSeconds = 1;
 /// A leaving node whose coordinator has just gone may be its successor, and the others then need it.
 constexpr double kSuccessionSeconds = 0.25;
-/// A coordinator that dies takes its workers along, and word of what that did to ours may come first.
-constexpr double kSameMomentSeconds = 0.1;
 
 }  // namespace
 

@@ -136,7 +136,7 @@ std::optional<Cause> lost_nodes(const Evidence& evidence, const Findings& findin
                .ranks = ranks_where(findings, [&](const Finding& finding) { return counts(*finding.node); }),
                .message = some_of(losses, kHostsShown, "; "),
                .hint = std::string(hint_for(Situation::kNodeLost)),
-               .exit_code = 128 + SIGKILL};
+               .exit_code = kNodeLostExitCode};
 }
 
 /// The signal that told the node to stop, unless it came too late to have ended the attempt.

@@ -198,10 +198,11 @@ bool read_printed_exception(Finding& finding, int signal) {
 void read_failure(Finding& finding) {
   const RankEvidence& rank = *finding.rank;
   if (!rank.start_error.empty()) {
-    finding.failure = Cause{.kind = Kind::kStartFailed,
-                            .message = rank.start_error,
-                            .exit_code = rank.exit && rank.exit->code != 0 ? rank.exit->code : 127,
-                            .permanent = true};
+    finding.failure =
+        Cause{.kind = Kind::kStartFailed,
+              .message = rank.start_error,
+              .exit_code = rank.exit && rank.exit->code != 0 ? rank.exit->code : kStartFailedExitCode,
+              .permanent = true};
     return;
   }
   if (rank.exception) {

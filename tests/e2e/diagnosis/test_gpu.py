@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 from harness import eventually
+from nodes import spares_of
 
 GPUS = torch.cuda.device_count()
 
@@ -78,8 +79,7 @@ def test_a_spare_leaves_the_gpu_alone_and_then_trains_on_it(box, backend, ranks)
     )
     job.expect("the spares are ready")
     worker = int(job.expect(r"stepped (\d+)")[0])
-    found = box.run("-f", str(box.folder / "train.py"), program="pgrep").stdout.split()
-    spares = set(map(int, found)) - {job.pid} - {each["pid"] for each in box.status()["workers"]}
+    spares = spares_of(box, job)
     assert len(spares) == ranks and has_opened_gpu(worker) and not any(map(has_opened_gpu, spares))
     os.kill(worker, signal.SIGKILL)
     assert int(job.expect(r"stepped (\d+)", 2)[1]) in spares

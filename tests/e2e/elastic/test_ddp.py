@@ -6,8 +6,6 @@ import signal
 import pytest
 from nodes import DDP, Network
 
-# It trains until a file named `enough` is beside it.
-
 
 def live_through_losses(box, start, cut, heal):
     def train(attempt, restarts, *nodes):

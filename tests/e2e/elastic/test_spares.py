@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from nodes import spares_of
 
 REPORT = """
     import json, random, signal, threading, time
@@ -159,11 +160,6 @@ def test_spares_can_be_turned_off(box):
     job = launch(box, "--no-warm-spares")
     assert not restart(job)[0]["warm"]
     assert "spare" not in job.output.replace(str(box.folder), "").replace("test_spares", "")
-
-
-def spares_of(box, job):
-    found = box.run("-f", str(box.folder / "train.py"), program="pgrep").stdout.split()
-    return set(map(int, found)) - {job.pid} - {each["pid"] for each in box.status()["workers"]}
 
 
 def test_a_spare_is_the_oom_killers_first_choice_until_it_is_a_worker(box):

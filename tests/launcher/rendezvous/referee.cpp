@@ -35,10 +35,7 @@ void Referee::require(bool holds, int rule, const Process& process, const std::s
   }
 }
 
-void Referee::on_launch(const Process& process, int edition, bool broken) {
-  launchers_[&process].edition = edition;
-  launchers_[&process].broken = broken;
-}
+void Referee::on_launch(const Process& process, int edition) { launchers_[&process].edition = edition; }
 
 void Referee::on_hiding(int change) {
   hidings_ += change;

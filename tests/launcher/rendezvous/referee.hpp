@@ -21,7 +21,7 @@ class Referee {
   void watch(World& world) { world_ = &world; }
 
   /// Processes of one edition were given the same command line.
-  void on_launch(const Process& process, int edition, bool broken);
+  void on_launch(const Process& process, int edition);
   /// A partition or a suspension begins, with 1, or ends, with -1.
   void on_hiding(int change);
   void on_signal(const Process& process);
@@ -50,7 +50,6 @@ class Referee {
   };
   struct Launcher {
     int edition = 0;
-    bool broken = false;
     std::optional<int> host_edition;  ///< That of the first coordinator's node to welcome it.
     std::string launch;
     Attempt* attempt = nullptr;

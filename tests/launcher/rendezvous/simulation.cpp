@@ -68,7 +68,7 @@ class Schedule {
     Process& process = world_.launch(machine, {"train.py", "--lr", std::to_string(edition_)},
                                      plainly ? "cannot open train.py" : "");
     process.broken = broken;
-    referee_.on_launch(process, edition_, broken);
+    referee_.on_launch(process, edition_);
   }
 
   void launch_all() {

@@ -109,7 +109,9 @@ void World::decide(Process& process) {
   if (process.store) {
     process.store_out = {{.now = now}};
     process.store->advance();
-    process.store->serve_next_job(fmt::format("{}.{}", process.name, added_));
+    if (process.store->job_is_over()) {
+      process.store->serve_next_job(fmt::format("{}.{}", process.name, added_));
+    }
     actions = std::exchange(process.store_out.actions, {});
     wake = process.store_out.wake;
   } else {
@@ -197,7 +199,6 @@ void World::perform(Process& process, NodeAction action) {
           [&](Say& say) { note("says: " + say.text); },
           [&](Exit& exit) {
             note(fmt::format("exits with {}: {}", exit.verdict.exit_code, exit.verdict.reason));
-            process.verdict = exit.verdict;
             kill(process);
           },
           [](auto&) {},

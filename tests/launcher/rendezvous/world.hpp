@@ -8,7 +8,6 @@
 #include <list>
 #include <map>
 #include <memory>
-#include <queue>
 #include <random>
 #include <set>
 
@@ -35,7 +34,6 @@ struct Process {
   FakeWorkers workers;
   int generation = 0;   ///< Rises with each order to the workers, which voids what was due from the last.
   bool broken = false;  ///< Its workers fail at once, for good.
-  std::optional<Verdict> verdict;
 
   uint16_t port = 0;
   std::map<ConnectionId, std::shared_ptr<Connection>> dialled;
@@ -152,8 +150,8 @@ struct Connection {
     Process* process = nullptr;
     bool open = true;
     int missed_beats = 0;
-    std::deque<std::pair<double, Event>>
-        sent;  ///< Under way to the other end, each with its time of arrival.
+    /// Under way to the other end, each with its time of arrival.
+    std::deque<std::pair<double, Event>> sent;
   };
   std::array<End, 2> ends;
   ConnectionId id = 0;

@@ -38,6 +38,9 @@ uint64_t own_memory_bytes(pid_t pid);
 /// Makes a process the OOM killer's first choice, or with false, as likely a one as this process.
 void set_expendable(pid_t pid, bool expendable);
 
+/// Up to `limit` bytes, with a NUL after each word. Empty if the process has gone or is hidden.
+std::string command_line_of(pid_t pid, size_t limit = 4096);
+
 /// "python upload.py (pid 4121)". Arguments past the first are left out, since they may hold secrets.
 std::string describe(const Process& process);
 

@@ -106,7 +106,7 @@ class Coordinator {
   bool may_start(size_t ready);
   void wait_for_nodes();
   JobState next_state(const std::vector<const NodeRecord*>& nodes) const;
-  void start(const std::vector<const NodeRecord*>& nodes);
+  void start(const std::vector<const NodeRecord*>& nodes, const JobState& next);
   void supervise();
   void stop(Stop stop);
   /// Whether the live attempt has to end before this node can go.
@@ -147,7 +147,7 @@ class Coordinator {
   /// The first node that cannot go until the live attempt has ended. It may be killed before then.
   struct Departure {
     Leave leave;
-    std::string host;
+    std::string note;
     double time = 0;
   };
   std::optional<Departure> departure_;

@@ -16,8 +16,7 @@ inline constexpr double kWriteSeconds = 3;
 /// Runs a coordinator in this process: has its decisions recorded, delivers them, and ends its term.
 ///
 /// - With etcd, an attempt starts, and the job's end is told, only after etcd has it. A coordinator that
-/// cannot
-///   reach etcd when it needs to steps down, so that one which can is elected.
+///   cannot reach etcd when it needs to steps down, so that one which can is elected.
 /// - It stays after its last word until every node that it hears has gone, or could no longer take over.
 class Host {
  public:
@@ -35,7 +34,8 @@ class Host {
   double lease_until() const { return lease_until_; }
   /// It has nothing more to say or to wait for.
   bool done() const { return done_; }
-  /// For `dtrain store`: replaces a coordinator whose job is over with one that remembers how it ended.
+  bool job_is_over() const { return coordinator_->finished() || coordinator_->deserted(); }
+  /// For `dtrain store`, once the job is over: replaces its coordinator with one that remembers how it ended.
   void serve_next_job(std::string id);
 
  private:

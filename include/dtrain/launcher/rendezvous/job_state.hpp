@@ -16,8 +16,8 @@ namespace dtrain::rendezvous {
 /// Random, and new for each launcher process.
 using NodeId = std::string;
 
-inline constexpr int kStartFailedExitCode = 127;
-inline constexpr int kNodeLostExitCode = 137;
+using report::kNodeLostExitCode;
+using report::kStartFailedExitCode;
 
 /// How a launcher exits. As a message, it dismisses one node from a job that may go on.
 struct Verdict {
@@ -93,6 +93,8 @@ struct Ending {
 std::string write_state(const JobState& state);
 JobState read_state(std::string_view text);
 std::vector<Ending> read_endings(std::string_view text);
+/// Null if that launch has not ended.
+const Ending* find_ending(const std::vector<Ending>& endings, const std::string& launch);
 /// Drops the oldest once there are many.
 void keep_latest(std::vector<Ending>& endings);
 /// `text` with one more ending, as far as keep_latest() allows.

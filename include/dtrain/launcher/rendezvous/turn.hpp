@@ -10,6 +10,8 @@
 namespace dtrain::rendezvous {
 
 inline constexpr double kNever = std::numeric_limits<double>::infinity();
+/// A launcher that dies takes its workers along, and word of what that did to others may come first.
+inline constexpr double kSameMomentSeconds = 0.1;
 
 struct Delivery {
   std::vector<NodeId> to;

@@ -8,6 +8,10 @@
 
 namespace dtrain::report {
 
+/// As a shell has them for a program that is not found, and for one that got SIGKILL.
+inline constexpr int kStartFailedExitCode = 127;
+inline constexpr int kNodeLostExitCode = 137;
+
 enum class Kind {
   kUnknown,
   kException,
