@@ -181,7 +181,7 @@ void Referee::on_start(Process& process, const Start& start) {
     attempt = attempts_.insert(attempts_.end(), {start, world_->now, coordinator_of(process)});
   }
   launchers_[&process].attempt = &*attempt;
-  check_members(*attempt, process);
+  check_members(*attempt, process, start);
   attempt->members.push_back(&process);
   check_not_superseded(process, "starts");
 
@@ -195,12 +195,12 @@ void Referee::on_start(Process& process, const Start& start) {
   }
 }
 
-void Referee::check_members(const Attempt& attempt, const Process& process) {
+void Referee::check_members(const Attempt& attempt, const Process& process, const Start& start) {
   const Launcher& launcher = launchers_[&process];
   Launch& launch = launches_[attempt.start.launch];
   for (const Process* member : attempt.members) {
-    require(member->workers.start.seat.node_rank != attempt.start.seat.node_rank ||
-                member == attempt.members.front() || launchers_[member].attempt != &attempt,
+    require(member->workers.start.seat.node_rank != start.seat.node_rank ||
+                launchers_[member].attempt != &attempt,
             1, process, "has another node's ranks");
     if (launchers_[member].edition == launcher.edition) continue;
     require(launch.mixed, 3, process, "runs another command line than " + member->name);

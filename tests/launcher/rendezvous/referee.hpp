@@ -69,7 +69,7 @@ class Referee {
   void note_loss_of_coordinator();
   void on_decided(Process& process);
   void on_start(Process& process, const Start& start);
-  void check_members(const Attempt& attempt, const Process& process);
+  void check_members(const Attempt& attempt, const Process& process, const Start& start);
   void check_not_superseded(const Process& process, const std::string& deed);
   void on_record(const Process& process, const report::Attempt& record);
   void on_exit(const Process& process, const Verdict& verdict);
