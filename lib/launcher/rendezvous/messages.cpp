@@ -8,9 +8,19 @@ namespace {
 /// A node looks for its launch's end only until its join timeout, so the latest few are enough.
 constexpr ptrdiff_t kMostEndings = 256;
 
+/// Of etcd's ledger, and of the endings in etcd and in the state folder.
+constexpr int kFormat = 1;
+
+std::string stored_form(nlohmann::json record) {
+  record["format"] = kFormat;
+  return dump_json(record);
+}
+
 template <typename T>
-T parsed_or_empty(std::string_view text) try {
-  return text.empty() ? T() : nlohmann::json::parse(text).get<T>();
+T parsed_or_empty(std::string_view text, const char* pointer) try {
+  if (text.empty()) return {};
+  const auto record = nlohmann::json::parse(text);
+  return record.at("format") == kFormat ? record.at(nlohmann::json::json_pointer(pointer)).get<T>() : T();
 } catch (const nlohmann::json::exception&) {
   return {};
 }
@@ -50,9 +60,11 @@ DTRAIN_JSON(Ended, attempt, say_ready)
 DTRAIN_JSON(Answer, id, nodes)
 DTRAIN_JSON(Handover, address, in_order, cause)
 
-std::string write_state(const JobState& state) { return dump_json(nlohmann::json(state)); }
-JobState read_state(std::string_view text) { return parsed_or_empty<JobState>(text); }
-std::vector<Ending> read_endings(std::string_view text) { return parsed_or_empty<std::vector<Ending>>(text); }
+std::string write_state(const JobState& state) { return stored_form(state); }
+JobState read_state(std::string_view text) { return parsed_or_empty<JobState>(text, ""); }
+std::vector<Ending> read_endings(std::string_view text) {
+  return parsed_or_empty<std::vector<Ending>>(text, "/endings");
+}
 
 const Ending* find_ending(const std::vector<Ending>& endings, const std::string& launch) {
   const auto found = std::ranges::find(endings, launch, &Ending::launch);
@@ -68,7 +80,7 @@ std::string add_ending(std::string_view text, const Ending& ending) {
   if (find_ending(endings, ending.launch) != nullptr) return std::string(text);
   endings.emplace_back(ending).recorded = true;
   keep_latest(endings);
-  return dump_json(nlohmann::json(endings));
+  return stored_form({{"endings", endings}});
 }
 
 report::NodeEvidence Seat::blank_evidence() const {

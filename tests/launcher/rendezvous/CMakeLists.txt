@@ -3,7 +3,8 @@ add_library(simulation STATIC referee.cpp simulation.cpp world.cpp world_network
 dtrain_compile_options(simulation)
 target_link_libraries(simulation PUBLIC dtrain::rendezvous)
 
-dtrain_unit_tests(rendezvous SOURCES command_test.cpp node_test.cpp simulation_test.cpp transcript_test.cpp
+dtrain_unit_tests(rendezvous
+  SOURCES command_test.cpp job_state_test.cpp node_test.cpp simulation_test.cpp transcript_test.cpp
   LINK simulation)
 
 add_executable(simulate simulate.cpp)

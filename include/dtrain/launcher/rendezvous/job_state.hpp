@@ -89,7 +89,7 @@ struct Ending {
   bool operator==(const Ending&) const = default;
 };
 
-/// The stored forms. Text that is not one reads as empty.
+/// The stored forms, which carry a format number. Text that is not one reads as empty.
 std::string write_state(const JobState& state);
 JobState read_state(std::string_view text);
 std::vector<Ending> read_endings(std::string_view text);

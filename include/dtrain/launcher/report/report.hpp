@@ -60,6 +60,8 @@ std::string write_report(const Report& report);
 /// Throws Error if the text is no report, or one of a later format.
 Report read_report(std::string_view text);
 
+void to_json(nlohmann::json& json, Outcome outcome);
+void from_json(const nlohmann::json& json, Outcome& outcome);
 void to_json(nlohmann::json& json, const Cause& cause);
 void from_json(const nlohmann::json& json, Cause& cause);
 void to_json(nlohmann::json& json, const Attempt& attempt);
