@@ -152,7 +152,7 @@ def test_a_prompt_appears_and_the_debugger_works_on_any_rank(box):
             print("hello", input("name? "))
         dist.barrier()
         dist.breakpoint(rank=1)
-        print("after", secret)
+        print(f"after {secret}\\n", end="")  # One write: after a prompt, each piece is shown as it comes.
     """
     with Terminal(box, "launch", "--nproc-per-node", 2, box.write("debug.py", script)) as terminal:
         terminal.expect(r"name\? $")
