@@ -46,6 +46,11 @@ void Coordinator::receive(const NodeId& from, Up message, double now) {
                  [&](Join& join) {
                    node->join.busy = join.busy;
                    node->join.address = std::move(join.address);
+                   // While this process was paused, the node may have ended the attempt under another
+                   // coordinator. A reminder would then make it run that attempt a second time.
+                   if (attempt_ && join.done && join.last_attempt == job_.attempts - 1) {
+                     attempt_->lose(*node, "it had given up on the coordinator");
+                   }
                    welcome(*node);
                  },
                  [&](Ready& ready) { on_ready(*node, std::move(ready)); },

@@ -37,7 +37,7 @@ DTRAIN_JSON(JobState, launch, command, host_command, term, address, attempts, re
             sequel, verdict, strikes, seconds)
 DTRAIN_JSON(Ending, launch, job_id, term, attempts, verdict, recorded)
 DTRAIN_JSON(Join, node, rules, host, node_rank, workers, role, command, obstacle, job, last_attempt,
-            last_node_rank, listens, busy)
+            last_node_rank, listens, busy, done)
 DTRAIN_JSON(Ready, unhealthy, last_attempt)
 DTRAIN_JSON(Observed, attempt, stage, survey, evidence)
 DTRAIN_JSON(Stalled, attempt, seconds)

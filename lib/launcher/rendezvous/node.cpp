@@ -28,6 +28,7 @@ Join Node::join() const {
   join.last_attempt = last_attempt_;
   join.last_node_rank = last_node_rank_;
   join.busy = has_workers();
+  join.done = !attempt_;
   return join;
 }
 

@@ -4,6 +4,11 @@
 
 namespace dtrain::rendezvous {
 
+TEST_CASE("a node does not run an attempt twice for a coordinator that was paused") {
+  Tally tally;
+  CHECK(simulate(/*seed=*/8489, tally).empty());
+}
+
 TEST_CASE("every random schedule keeps the protocol's rules and ends") {
   Tally tally;
   for (unsigned seed = 0; seed < 5000; ++seed) {

@@ -36,6 +36,7 @@ struct Join {
   int last_node_rank = 0;
   bool listens = false;  ///< It holds the endpoint's port, to lead other nodes here.
   bool busy = false;     ///< It still has workers of that attempt.
+  bool done = false;     ///< It has concluded that attempt, and could not take it up again.
 
   /// Where it would listen as the coordinator, filled in on arrival. Empty on the coordinator's own host.
   std::string address;
