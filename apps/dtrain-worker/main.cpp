@@ -1,3 +1,3 @@
-#include "dtrain/engine/train/worker.hpp"
+#include "dtrain/engine/worker/worker.hpp"
 
 int main(int argc, char** argv) { dtrain::engine::run_worker(argc, argv); }

@@ -1,7 +1,7 @@
 find_package(CLI11 2.5 REQUIRED)
 
-add_executable(dtrain check.cpp cli11.cpp doctor.cpp inspect.cpp launch.cpp logs.cpp main.cpp runs.cpp status.cpp stop.cpp
-                      store.cpp)
+add_executable(dtrain cli11.cpp doctor.cpp engine_commands.cpp inspect.cpp launch.cpp logs.cpp main.cpp runs.cpp
+                      status.cpp stop.cpp store.cpp)
 dtrain_compile_options(dtrain)
 target_compile_definitions(dtrain PRIVATE CLI11_COMPILE)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS DTRAIN_VERSION="${PROJECT_VERSION}")

@@ -20,6 +20,8 @@ void add_runs(CLI::App& app);
 void add_logs(CLI::App& app);
 void add_stop(CLI::App& app);
 void add_check(CLI::App& app);
+void add_eval(CLI::App& app);
+void add_predict(CLI::App& app);
 void add_store(CLI::App& app);
 void add_doctor(CLI::App& app);
 

@@ -8,4 +8,4 @@
 #include "dtrain/engine/losses/loss.hpp"
 #include "dtrain/engine/models/batch_norm.hpp"
 #include "dtrain/engine/models/layers.hpp"
-#include "dtrain/engine/train/worker.hpp"
+#include "dtrain/engine/worker/worker.hpp"

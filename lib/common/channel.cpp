@@ -4,12 +4,18 @@
 
 namespace dtrain::channel {
 
+NLOHMANN_JSON_SERIALIZE_ENUM(Failure, {{Failure::kUntold, nullptr},
+                                       {Failure::kOwn, "own"},
+                                       {Failure::kMismatch, "mismatch"},
+                                       {Failure::kNoStore, "no-store"},
+                                       {Failure::kTimedOut, "timed-out"},
+                                       {Failure::kLostPeer, "lost-peer"}})
 DTRAIN_JSON(Hello, answers, stack_signal, stack_thread, regroups)
 DTRAIN_JSON(Waiting, seconds)
 DTRAIN_JSON(Collective, group, name, sequence, inputs, pending, members, seconds)
 DTRAIN_JSON(Imported, module, obstacle, script_stamp)
 DTRAIN_JSON(Start, environment)
-DTRAIN_JSON_DECLARED(Exception, message, traceback, permanent)
+DTRAIN_JSON_DECLARED(Exception, message, traceback, permanent, failure, peer)
 DTRAIN_JSON_DECLARED(Progress, step, total_steps, loss)
 DTRAIN_JSON_DECLARED(Sample, stack, waiting, collectives, store_port, handled, handling)
 

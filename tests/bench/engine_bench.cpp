@@ -25,10 +25,7 @@ void time_all_reduce(std::span<char*> sizes) {
   std::vector<double> results;
   for (const char* size : sizes) {
     const Tensor tensor = at::zeros({std::stol(size) / 4});
-    const auto reduce = [&] {
-      group.all_reduce(tensor);
-      group.wait();
-    };
+    const auto reduce = [&] { group.all_reduce(tensor).wait(); };
     seconds_each(2, reduce);
     results.push_back(seconds_each(std::clamp((int64_t{64} << 20) / std::stol(size), 5L, 200L), reduce));
   }
@@ -36,14 +33,14 @@ void time_all_reduce(std::span<char*> sizes) {
 }
 
 void time_loading(const char* path) {
-  const Job job = Job::load(path, {});
+  const Job job = Job::load(JobSource::read(path));
   const Loader::Settings settings{
       .batching = job.batching(1), .threads = *job.data.threads, .prefetch = job.data.prefetch};
   const double seconds = seconds_each(1, [&] {
-    Loader loader(job.data.train, settings, 0, job.steps());
-    for (int64_t step = 0; step < job.steps(); ++step) loader.next();
+    Loader loader(job.data.train, settings, job.steps());
+    for (int64_t step = 0; step < job.steps(); ++step) loader.batches(step);
   });
-  fmt::print("{}\n", static_cast<double>(job.epochs() * job.data.train.size()) / seconds);
+  fmt::print("{}\n", static_cast<double>(job.epochs() * job.data.train.size) / seconds);
 }
 
 }  // namespace

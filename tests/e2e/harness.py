@@ -115,6 +115,7 @@ class Sandbox:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         self.env["PATH"] = SEARCH_PATH
         self.env["XDG_STATE_HOME"] = str(folder / "state")
+        self.env["XDG_CACHE_HOME"] = str(folder / "cache")
 
     def write(self, name, text):
         path = self.folder / name

@@ -1,9 +1,10 @@
 dtrain_unit_tests(engine
   SOURCES checkpoint_test.cpp collectives_test.cpp config_test.cpp data_test.cpp kernels_test.cpp
-          segment_test.cpp
+          segment_test.cpp train_test.cpp
   LINK dtrain::engine)
 dtrain_uses_torch(engine_tests)
-target_include_directories(engine_tests PRIVATE ${PROJECT_SOURCE_DIR}/lib/engine/collectives)
+target_include_directories(engine_tests PRIVATE ${PROJECT_SOURCE_DIR}/lib/engine/collectives
+                                                ${PROJECT_SOURCE_DIR}/lib/engine/train)
 target_compile_options(engine_tests PRIVATE -O2)  # As the precompiled header was.
 
 add_executable(test-worker test_worker.cpp)

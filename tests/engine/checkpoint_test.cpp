@@ -15,7 +15,7 @@ namespace {
 using Catch::Matchers::ContainsSubstring;
 namespace fs = std::filesystem;
 
-const Settings kJob{{"optimizer.lr", "0.1"}};
+const Identity kJob(Settings{{"optimizer.lr", "0.1"}});
 
 TensorFile sample_file() {
   return {{{"bytes", at::arange(3, at::kByte)},
@@ -103,7 +103,7 @@ TEST_CASE("another launch, another job and a stranger's files are refused") {
     live.write("model.safetensors", "", Survives::kProcessDeath);
   }
   CHECK_NOTHROW(OutputFolder(scratch.path(), kJob, "two", 0));
-  CHECK_THROWS_WITH(OutputFolder(scratch.path(), {{"optimizer.lr", "0.2"}}, "", 0),
+  CHECK_THROWS_WITH(OutputFolder(scratch.path(), Identity(Settings{{"optimizer.lr", "0.2"}}), "", 0),
                     ContainsSubstring("optimizer.lr was 0.1 and is now 0.2"));
   fs::remove(scratch / "job.json");
   CHECK_THROWS_WITH(OutputFolder(scratch.path(), kJob, "", 0),

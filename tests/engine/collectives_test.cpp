@@ -47,8 +47,8 @@ std::vector<std::string> run_ranks(const std::vector<int>& nodes, const ProcessG
       joined.arrive_and_wait();
       try {
         return work(group);
-      } catch (const Error& error) {
-        return error.what();
+      } catch (const PeerError& error) {
+        return channel::encode(error.report());
       }
     }));
   }
@@ -69,12 +69,13 @@ std::string exercise(Group& group) {
       const Tensor sent = sum.clone();
       const Tensor part = at::empty({count}, type);
       const Tensor gathered = at::zeros_like(pattern);
-      group.reduce_scatter(part, sum.clone());
-      group.all_reduce(sum);
-      group.broadcast(sent, group.size() - 1);
-      group.wait();
-      group.all_gather(gathered, part);
-      group.wait();
+      Work scatter = group.reduce_scatter(part, sum.clone());
+      Work reduce = group.all_reduce(sum);
+      Work broadcast = group.broadcast(sent, group.size() - 1);
+      scatter.wait();
+      group.all_gather(gathered, part).wait();
+      broadcast.wait();
+      reduce.wait();
       if (!sum.equal(pattern * rank_sum) || !gathered.equal(sum) || !sent.equal(pattern * size)) {
         return fmt::format("wrong for {}", Tree(pattern).describe());
       }
@@ -93,17 +94,40 @@ TEST_CASE("every transport gives the same collectives") {
   CHECK(run_ranks({0, 0, 1, 2, 2}, {}, exercise) == all(5, "shared memory and Gloo"));
 }
 
+TEST_CASE("a collective is waited for alone") {
+  for (const char* backend : {"auto", "gloo"}) {
+    std::promise<void> first_is_done;
+    const auto results = run_ranks({0, 0}, {.backend = backend}, [&](Group& group) {
+      const Tensor first = at::ones({1});
+      const Tensor second = at::ones({1});
+      Work early = group.all_reduce(first);
+      if (group.rank() == 0) {
+        Work late = group.all_reduce(second);
+        early.wait();
+        first_is_done.set_value();  // Only now does rank 1 start the second.
+        late.wait();
+      } else {
+        early.wait();
+        first_is_done.get_future().wait();
+        group.all_reduce(second).wait();
+      }
+      return std::to_string((first + second).item<int>());
+    });
+    CHECK(results == std::vector<std::string>{"4", "4"});
+  }
+}
+
 TEST_CASE("shared memory names a rank that has left, or that is in another collective") {
   const auto left = run_ranks({0, 0}, {}, [](Group& group) {
     if (group.rank() == 0) group.total(at::zeros({1}));
     return "";
   });
-  CHECK(left[0] == "rank 0 lost its connection to rank 1");
+  CHECK_THAT(left[0], ContainsSubstring(R"("failure":"lost-peer")") && ContainsSubstring(R"("peer":1)"));
   const auto mismatched = run_ranks({0, 0}, {}, [](Group& group) {
     group.total(at::zeros({1 + group.rank()}));
     return "";
   });
-  CHECK_THAT(mismatched[0], ContainsSubstring("mismatch between collectives"));
+  CHECK_THAT(mismatched[0], ContainsSubstring(R"("failure":"mismatch")"));
 }
 
 }  // namespace

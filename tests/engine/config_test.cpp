@@ -14,7 +14,7 @@ using Catch::Matchers::ContainsSubstring;
 struct WrittenJob {
   explicit WrittenJob(const std::string& text, const std::vector<std::string>& overrides = {}) {
     write_file_atomically(folder / "job.yaml", text);
-    file.emplace(folder / "job.yaml", overrides);
+    file.emplace(JobSource::read(folder / "job.yaml", overrides));
   }
 
   testing::ScratchFolder folder;
@@ -37,6 +37,13 @@ TEST_CASE("a byte order mark, other line ends and JSON change nothing") {
        {"\xef\xbb\xbf# note\r\n\r\na:\r\n  b: 1\r\n", "a:\r  b: 1\r", "{\n\t\"a\": {\"b\": 1}\n}"}) {
     CHECK(parse(text).find("a")->find("b")->text == "1");
   }
+}
+
+TEST_CASE("JSON's escaped emoji is the character, and an escaped backslash stays one") {
+  const Node root = parse(R"({"a": "x\ud83d\uDE00y", "b": "\\ud83d", "c": "\u00e9"})");
+  CHECK(root.find("a")->text == "x\U0001F600y");
+  CHECK(root.find("b")->text == R"(\ud83d)");
+  CHECK(root.find("c")->text == "\u00e9");
 }
 
 TEST_CASE("documents that are ambiguous or absurd are refused") {

@@ -24,8 +24,15 @@ class Ragged : public Dataset {
 
 Split ragged_split() {
   return {.dataset = std::make_shared<Ragged>(),
-          .indices = Random(Purpose::kUser, {}).permutation(11),
+          .size = 11,
+          .index = listed_order(Random(Purpose::kUser, {}).permutation(11)),
           .shuffle = true};
+}
+
+std::vector<int64_t> listed(const Order& order, int64_t size) {
+  std::vector<int64_t> indices(size);
+  for (int64_t position = 0; position < size; ++position) indices[position] = order(position);
+  return indices;
 }
 
 Image view_of(const Tensor& chw) {
@@ -70,10 +77,10 @@ TEST_CASE("shares cover each global batch once, in order") {
 TEST_CASE("ragged and empty labels keep their structure through collation and prefetch") {
   const Split split = ragged_split();
   for (const int threads : {0, 3}) {
-    Loader loader(split, {.batching = {11, 4, 4, 1}, .threads = threads, .prefetch = 2}, 0, 6);
+    Loader loader(split, {.batching = {11, 4, 4, 1}, .threads = threads, .prefetch = 2}, 6);
     std::vector<int64_t> seen;
     for (int step = 0; step < 6; ++step) {
-      const Batch batch = loader.next().at(0);
+      const Batch batch = loader.batches(step).at(0);
       REQUIRE(std::ssize(batch.target.list()) == batch.samples);
       for (int64_t i = 0; i < batch.samples; ++i) {
         const int64_t index = seen.emplace_back(batch.input["index"].tensor()[i].item<int64_t>());
@@ -82,10 +89,24 @@ TEST_CASE("ragged and empty labels keep their structure through collation and pr
         CHECK((labels["labels"].tensor() == index).all().item<bool>());
       }
     }
-    CHECK(std::vector(seen.begin(), seen.begin() + 11) == split.order(0));
-    CHECK(std::vector(seen.begin() + 11, seen.end()) == split.order(1));
-    CHECK(split.order(0) != split.order(1));
+    CHECK(std::vector(seen.begin(), seen.begin() + 11) == listed(split.order(0), 11));
+    CHECK(std::vector(seen.begin() + 11, seen.end()) == listed(split.order(1), 11));
+    CHECK(listed(split.order(0), 11) != listed(split.order(1), 11));
+    CHECK(loader.batches(1).at(0).input["index"].tensor()[0].item<int64_t>() == seen[4]);
   }
+}
+
+TEST_CASE("a computed permutation has each index once, and favours no place") {
+  for (const int64_t size : {1, 2, 3, 63, 64, 65, 1000, 4097}) {
+    std::vector<int64_t> indices = listed(computed_permutation(Random(Purpose::kUser, {size}), size), size);
+    std::ranges::sort(indices);
+    CHECK(indices == listed(std::identity(), size));
+  }
+  std::array<int, 10> first{};
+  for (int seed = 0; seed < 10'000; ++seed)
+    ++first.at(computed_permutation(Random(Purpose::kUser, {seed}), 10)(0));
+  CHECK(std::ranges::min(first) > 880);
+  CHECK(std::ranges::max(first) < 1120);
 }
 
 TEST_CASE("what cannot be batched is reported with its path") {

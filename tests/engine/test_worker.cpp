@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <iostream>
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "dtrain/engine.hpp"
 
@@ -30,36 +32,71 @@ class Switch : public Layer {
   std::array<Tensor, 2> biases_;
 };
 
-/// Passes its input on. $FAULT, as "kind rank pass", makes it fail on that rank's training pass of that
-/// number.
-std::shared_ptr<Model> fault(const Options&) {
-  std::string kind;
-  std::string rank;
-  int countdown = 0;
-  std::istringstream(std::getenv("FAULT") != nullptr ? std::getenv("FAULT") : "") >> kind >> rank >>
-      countdown;
-  return std::make_shared<Function>([=](const Tensor& input, bool training) mutable {
-    const char* attempt = std::getenv("DTRAIN_ATTEMPT");
-    const char* own_rank = std::getenv("RANK");
-    const bool first_attempt = attempt == nullptr || attempt == std::string("0");
-    const bool spare = std::getenv("DTRAIN_SPARE") != nullptr;
-    if (!training || spare || !first_attempt || own_rank == nullptr || rank != own_rank || --countdown != 0) {
-      return input;
+/// Scales by a buffer, which changes only in a training pass of one sample, and by that sample.
+class Table : public Layer {
+ public:
+  explicit Table(const Options&) : table_(register_buffer("table", at::zeros({1}))) {}
+
+ private:
+  Tensor compute(const Tensor& input) override {
+    if (is_training() && input.size(0) == 1) table_.add_(input.detach().abs().sum());
+    return input * (1 + table_ / 100);
+  }
+
+  Tensor table_;
+};
+
+/// Passes its input on. $FAULT lists faults as "kind rank pass": each comes on that rank's training pass of
+/// that number.
+class Fault : public Layer {
+ public:
+  explicit Fault(const Options&) {}
+
+ private:
+  static std::string variable(const char* name) {
+    return std::getenv(name) != nullptr ? std::getenv(name) : "";
+  }
+
+  Tensor compute(const Tensor& input) override {
+    const bool first_attempt = variable("DTRAIN_ATTEMPT").empty() || variable("DTRAIN_ATTEMPT") == "0";
+    if (!is_training() || !variable("DTRAIN_SPARE").empty() || !first_attempt) return input;
+    ++passes_;
+    std::istringstream faults(variable("FAULT"));
+    std::string kind;
+    std::string rank;
+    for (int pass = 0; faults >> kind >> rank >> pass;) {
+      if (rank == variable("RANK") && pass == passes_) return fail(kind, input);
     }
+    return input;
+  }
+
+  static Tensor fail(const std::string& kind, const Tensor& input) {
     if (kind == "nan") return input * NAN;
     if (kind == "nan-gradient") return input + (input * 0).sqrt();
     if (kind == "detach") return input.detach();
+    if (kind == "drift") return drift(input);
     if (kind == "throw") throw std::runtime_error("a planted fault");
+    if (kind == "hang") std::cout << "pid " << ::getpid() << " hangs\n" << std::flush;
     while (kind == "hang") ::pause();
     std::raise(std::stoi(kind));
     return input;
-  });
-}
+  }
+
+  /// Changes the bias of the Linear before it, as a faulty processor might.
+  static Tensor drift(const Tensor& input) {
+    const auto& bias = *input.grad_fn()->next_edges().back().function;
+    dynamic_cast<const torch::autograd::AccumulateGrad&>(bias).variable.data().add_(1);
+    return input;
+  }
+
+  int passes_ = 0;
+};
 
 }  // namespace
 
 int main(int argc, char** argv) {
   models().add<Switch>("Switch");
-  models().add("Fault", fault);
+  models().add<Table>("Table");
+  models().add<Fault>("Fault");
   run_worker(argc, argv);
 }

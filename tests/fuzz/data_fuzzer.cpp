@@ -14,6 +14,7 @@ constexpr std::array kSources = {
     "type: idx, images: images/class/input.png, labels: labels",
     "type: cifar, files: images/class/input.png",
     "type: numpy, inputs: images/class/input.png, targets: images/class/input.png",
+    "type: tokens, file: images/class/input.png, dtype: uint16, sequence_length: 3",
     "type: image_folder, root: images, channels: 1",
     "type: image_folder, root: images, transforms: [{type: RandomResizedCrop, size: 5}, {type: CenterCrop, "
     "size: 6}]",
@@ -37,10 +38,10 @@ class Jobs {
 
  private:
   static void load_or_refuse(const std::filesystem::path& job) try {
-    JobFile file(job, {});
-    const Split split = Data::read(file.root(), /*seed=*/0, /*channels_last=*/true).train;
+    JobFile file(JobSource::read(job));
+    const Split split = Data::read(file.root(), /*seed=*/0, /*channels_last=*/true, {}).train;
     if (!file.root().sound()) return;
-    testing::require(split.load(std::array{int64_t{0}, split.size() - 1}, /*epoch=*/0).samples == 2);
+    testing::require(split.load(std::array{int64_t{0}, split.size - 1}, /*epoch=*/0).samples == 2);
   } catch (const UsageError&) {
     return;
   }

@@ -27,6 +27,8 @@ inline constexpr const char* kSpareVariable = "DTRAIN_SPARE";
 inline constexpr const char* kPreloadVariable = "DTRAIN_PRELOAD";
 /// Set to 1 when the job can restart or resize, so that spares and outliving an attempt are of use.
 inline constexpr const char* kRegroupVariable = "DTRAIN_REGROUP";
+/// For programs other than Python: the run's folder on this node, which outlives attempts. Unset without one.
+inline constexpr const char* kRunFolderVariable = "DTRAIN_RUN_FOLDER";
 
 /// How to get a sample from this worker. Sent first, and again when it changes.
 struct Hello {
@@ -37,12 +39,24 @@ struct Hello {
   bool regroups = false;  ///< It can outlive an attempt: it obeys Halt, and then Start.
 };
 
+/// What kind of failure an Exception is, by the worker's own account.
+enum class Failure {
+  kUntold,    ///< The message may hold a library's words, by which the launcher judges.
+  kOwn,       ///< The worker's own, whatever the message seems to say.
+  kMismatch,  ///< It was in another collective than its peer.
+  kNoStore,
+  kTimedOut,
+  kLostPeer,
+};
+
 /// An error that is about to end the worker.
 struct Exception {
   static constexpr auto kType = "exception";
   std::string message;     ///< With its type where it has one: "ValueError: corrupt shard 17".
   std::string traceback;   ///< As the language prints it.
   bool permanent = false;  ///< No restart can mend it, as with a bad job file.
+  Failure failure = Failure::kUntold;
+  std::optional<int> peer;  ///< The rank that it lost or waited for, if it knows.
 };
 
 /// Sent for the first step of each attempt, and then at most a few times a second.

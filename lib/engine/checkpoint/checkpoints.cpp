@@ -10,7 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kFormat = "1";
+constexpr int kFormat = 2;
 
 fs::path name_of(int64_t step) { return fmt::format("checkpoints/step-{:09}.safetensors", step); }
 
@@ -23,6 +23,12 @@ bool is_spoilt(const TensorFile& state, std::string_view name, const Tensor& ten
 }
 
 }  // namespace
+
+std::map<std::string, Tensor> model_in(const TensorFile& state) {
+  std::map<std::string, Tensor> tensors = state.tensors;
+  std::erase_if(tensors, [](const auto& entry) { return !entry.first.starts_with(kModelPrefix); });
+  return tensors;
+}
 
 std::vector<int64_t> Checkpoints::steps() const {
   std::vector<int64_t> found;
@@ -49,7 +55,8 @@ std::optional<TensorFile> Checkpoints::load_newest(
       continue;
     }
     TensorFile state = TensorFile::parse(bytes);
-    if (state.metadata[kCheckpointFormatKey] != kFormat) {
+    if (const int format = parse_number<int>(state.metadata[kCheckpointFormatKey]).value_or(0);
+        format < 1 || format > kFormat) {
       throw UsageError("{} has format {}, and this dtrain reads {}; use a newer one", path.native(),
                        state.metadata[kCheckpointFormatKey], kFormat);
     }
@@ -67,7 +74,7 @@ std::optional<TensorFile> Checkpoints::load_newest(
 
 void Checkpoints::save(TensorFile state, int64_t step) {
   wait();
-  state.metadata[kCheckpointFormatKey] = kFormat;
+  state.metadata[kCheckpointFormatKey] = std::to_string(kFormat);
   // The future keeps its function, so the state moves out of it, to be freed as soon as it is written.
   saving_ = std::async(std::launch::async, [this, state = std::move(state), step]() mutable {
     write(std::exchange(state, {}), step);

@@ -4,49 +4,35 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include <fmt/ranges.h>
-
-#include "dtrain/common/error.hpp"
 #include "dtrain/common/json.hpp"
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/common/random_hex.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/core/bytes.hpp"
+#include "dtrain/engine/core/errors.hpp"
 
 namespace dtrain::engine {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kFormat = 2;
+constexpr int kFormat = 3;
 constexpr std::string_view kIdentityFile = "job.json";
 constexpr std::string_view kClaimPrefix = ".claim-";
-
-std::string differences(const Settings& before, const Settings& now) {
-  constexpr size_t kMostListed = 5;
-  const auto value = [](const Settings& settings, const std::string& key) {
-    return settings.contains(key) ? settings.at(key) : "unset";
-  };
-  Settings all = before;
-  all.insert(now.begin(), now.end());
-  std::vector<std::string> changes;
-  for (const auto& [key, ignored] : all) {
-    if (value(before, key) == value(now, key)) continue;
-    changes.push_back(fmt::format("{} was {} and is now {}", key, value(before, key), value(now, key)));
-  }
-  return some_of(changes, kMostListed, "; ");
-}
 
 struct Record {
   int format = 0;
   Settings settings;
+
+  /// The job as this record's format would describe it.
+  Settings expected(const Identity& identity) const { return identity.in_format(format).fixed(); }
 };
 
-/// What job.json says, brought up to date. Nothing if there is none. Throws UsageError.
-std::optional<Record> read_record(const fs::path& folder, const Settings& identity) {
+/// What job.json says. Nothing if there is none. Throws UsageError.
+std::optional<Record> read_record(const fs::path& folder) {
   const fs::path path = folder / kIdentityFile;
   const auto text = read_file(path);
-  if (!text && errno == ENOENT) return std::nullopt;
+  if (!text && (errno == ENOENT || errno == ENOTDIR)) return std::nullopt;
   if (!text) throw UsageError("cannot read {}: {}", path.native(), error_text());
   Record record;
   try {
@@ -59,27 +45,36 @@ std::optional<Record> read_record(const fs::path& folder, const Settings& identi
     throw UsageError("{} has format {}, and this dtrain reads {}; use a newer one", path.native(),
                      record.format, kFormat);
   }
-  // Format 1 knew image folders by their names alone, so what they hold now has to be taken on trust.
-  for (const auto& setting : identity) {
-    if (record.format == 1 && setting.first.ends_with(kSampledFilesKey)) record.settings.insert(setting);
-  }
   return record;
 }
 
-/// Returns whether the folder has a record of this job in today's format. Throws UsageError if it is
+/// Returns the format of the folder's record of this job, or 0 if it has none. Throws UsageError if it is
 /// another's.
-bool check_identity(const fs::path& folder, const Settings& identity) {
-  const std::optional<Record> record = read_record(folder, identity);
+int check_identity(const fs::path& folder, const Identity& identity) {
+  const std::optional<Record> record = read_record(folder);
   for (const char* name : {"checkpoints", "metrics.jsonl", "model.safetensors", "best.safetensors"}) {
     if (record || !fs::exists(folder / name)) continue;
     throw UsageError("{} already holds {} of some other job; choose another output", folder.native(), name);
   }
-  if (record && record->settings != identity) {
+  if (!record) return 0;
+  if (const Settings expected = record->expected(identity); record->settings != expected) {
     throw UsageError(
         "{} holds a different job: {}. Choose another output, or remove that folder to start over",
-        folder.native(), differences(record->settings, identity));
+        folder.native(), differences(record->settings, expected));
   }
-  return record && record->format == kFormat;
+  return record->format;
+}
+
+fs::path nearest_existing(const fs::path& folder) {
+  std::error_code ignored;
+  fs::path place = absolute(folder);
+  while (!exists(place, ignored) && place.has_relative_path()) place = place.parent_path();
+  return place;
+}
+
+[[noreturn]] void refuse_unwritable(const fs::path& folder, const std::string& reason) {
+  throw UsageError("cannot write in the output folder {}: {}. Set output to another place", folder.native(),
+                   reason);
 }
 
 bool is_held(const fs::path& claim) {
@@ -99,34 +94,72 @@ void revoke(const fs::path& claim) {
 
 }  // namespace
 
-fs::path default_output(const std::string& name, const Settings& defining, const Settings& identity) {
-  const auto named_by = [&](bool with_files) {
+fs::path default_output(const std::string& name, const Identity& identity) {
+  const auto named_in = [&](int format) {
     std::string text;
-    for (const auto& [key, value] : defining) {
-      if (with_files || !key.ends_with(kSampledFilesKey)) text += fmt::format("{}={}\n", key, value);
-    }
+    for (const auto& [key, value] : identity.in_format(format).defining())
+      text += fmt::format("{}={}\n", key, value);
     return fs::path("runs") / (name + "-" + checksum(text).substr(0, 10));
   };
-  const fs::path today = named_by(/*with_files=*/true);
-  const fs::path in_format_1 = named_by(/*with_files=*/false);
-  const auto record = today == in_format_1 ? std::nullopt : read_record(in_format_1, identity);
-  return record && record->settings == identity ? in_format_1 : today;
+  fs::path today = named_in(kFormat);
+  std::error_code ignored;
+  if (exists(today, ignored) || !exists(today.parent_path(), ignored)) return today;
+  // A folder keeps the name that it was given, also once its record has been brought up to date.
+  for (int format = kFormat - 1; format > 0; --format) {
+    fs::path earlier = named_in(format);
+    const auto record = read_record(earlier);
+    if (record && record->settings == record->expected(identity)) return earlier;
+  }
+  return today;
 }
 
-OutputFolder::OutputFolder(fs::path folder, const Settings& identity, std::string launch, int attempt)
+void check_output(const fs::path& folder, const Identity& identity) {
+  // Permissions do not tell what root may do, nor what a file system allows.
+  const fs::path trial = nearest_existing(folder) / (".dtrain-check-" + random_hex(8));
+  if (::mkdir(trial.c_str(), 0700) != 0) refuse_unwritable(folder, error_text());
+  ::rmdir(trial.c_str());
+  check_identity(folder, identity);
+}
+
+void require_room(const fs::path& folder, uint64_t bytes) {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(nearest_existing(folder), unknown);
+  const uint64_t room = ::geteuid() == 0 ? space.free : space.available;
+  // Some network and FUSE file systems give all zeros.
+  if (unknown || space.capacity == 0 || room >= bytes) return;
+  throw UsageError(
+      "the disk of {} is full: a checkpoint takes {}, and {} is free. Make room, or set output to "
+      "another place",
+      folder.native(), bytes_text(bytes), bytes_text(room));
+}
+
+void throw_write_error(int error, const std::string& what) {
+  const bool full = error == ENOSPC || error == EDQUOT || error == EFBIG;
+  if (full || error == EROFS || error == EACCES || error == EPERM) {
+    throw PermanentError("cannot write {}: {}. {}, and run the same command to resume", what,
+                         error_text(error), full ? "Make room" : "Make it writable");
+  }
+  throw Error(
+      "cannot write {}: {}", what,
+      error == ENOENT ? "the folder is gone, or a later attempt has taken it over" : error_text(error));
+}
+
+OutputFolder::OutputFolder(fs::path folder, const Identity& identity, std::string launch, int attempt)
     : folder_(std::move(folder)) {
-  const bool recorded = check_identity(folder_, identity);
+  const int format = check_identity(folder_, identity);
+  took_data_on_trust_ = format > 0 && format < kFormat;
   launch = launch.empty() ? random_hex(8) : checksum(launch);
   claim_ = folder_ / fmt::format("{}{}-{}", kClaimPrefix, launch, attempt);
   std::error_code error;
   fs::create_directories(claim_, error);
-  if (error) throw UsageError("cannot write in the output folder {}: {}", folder_.native(), error.message());
+  if (error) refuse_unwritable(folder_, error.message());
   lock_.reset(::open((claim_ / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   ::flock(lock_.get(), LOCK_EX);  // A file system without locks only loses the refusal of a second launch.
   try {
     take_over(launch, attempt);
-    if (recorded) return;
-    write(kIdentityFile, dump_json(nlohmann::json{{"format", kFormat}, {"settings", identity}}, 2) + '\n',
+    if (format == kFormat) return;
+    write(kIdentityFile,
+          dump_json(nlohmann::json{{"format", kFormat}, {"settings", identity.fixed()}}, 2) + '\n',
           Survives::kPowerCut);
   } catch (...) {
     release();
@@ -167,10 +200,7 @@ UniqueFd OutputFolder::write(const fs::path& name, std::span<const std::string_v
   // A worker that has lost its claim must not make a folder either.
   if (::access(claim_.c_str(), F_OK) == 0) ::mkdir(target.parent_path().c_str(), 0777);
   UniqueFd file = replace_file(target, claim_ / random_hex(16), parts, survives);
-  if (!file) {
-    throw Error("cannot write {}: {}", target.native(),
-                errno == ENOENT ? "the folder is gone, or a later attempt has taken it over" : error_text());
-  }
+  if (!file) throw_write_error(errno, target);
   return file;
 }
 

@@ -88,7 +88,7 @@ EncodedFile::EncodedFile(const TensorFile& file, bool sealed) {
 
 std::vector<std::string_view> EncodedFile::parts() const {
   std::vector<std::string_view> parts{header_};
-  std::ranges::transform(tensors_, std::back_inserter(parts), bytes_of);
+  for (const Tensor& tensor : tensors_) parts.push_back(bytes_of(tensor));
   return parts;
 }
 

@@ -24,23 +24,21 @@ class Gloo : public Transport {
     const Operation whole{Operation::Kind::kAllReduce, operation.input, operation.input};
     const auto work = start_on(*backend_, scatters ? whole : operation);
     auto ended = std::make_shared<std::promise<void>>();
-    pending_.push_back({operation, work, ended->get_future()});
+    pending_[operation.sequence] = {operation, work, ended->get_future()};
     work->getFuture()->addCallback([ended](auto&) { ended->set_value(); });
   }
 
-  void wait() override {
-    for (const Pending& pending : std::exchange(pending_, {})) {
-      while (pending.ended.wait_for(kCheckInterval) != std::future_status::ready) watch_.check();
-      try {
-        pending.work->wait();
-      } catch (const std::exception& error) {
-        throw GroupBroken("{}", error.what());
-      }
-      const Operation& done = pending.operation;
-      if (done.kind == Operation::Kind::kReduceScatter) {
-        done.output.copy_(
-            done.input.narrow(0, backend_->getRank() * done.output.numel(), done.output.numel()));
-      }
+  void wait(int64_t sequence) override {
+    const Pending pending = std::move(pending_.extract(sequence).mapped());
+    while (pending.ended.wait_for(kCheckInterval) != std::future_status::ready) watch_.check();
+    try {
+      pending.work->wait();
+    } catch (const std::exception& error) {
+      throw broken_by("a collective failed", error.what());
+    }
+    const Operation& done = pending.operation;
+    if (done.kind == Operation::Kind::kReduceScatter) {
+      done.output.copy_(done.input.narrow(0, backend_->getRank() * done.output.numel(), done.output.numel()));
     }
   }
 
@@ -53,7 +51,7 @@ class Gloo : public Transport {
 
   c10::intrusive_ptr<c10d::Backend> backend_;
   const Watch& watch_;
-  std::vector<Pending> pending_;
+  std::map<int64_t, Pending> pending_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "dtrain/common/text.hpp"
 #include "transport.hpp"
 
 namespace dtrain::engine {
@@ -22,11 +23,33 @@ c10::intrusive_ptr<c10d::Store> connect_store(const Placement& placement, std::c
       c10::make_intrusive<c10d::TCPStore>(placement.store_host, options));
 }
 
-channel::Collective describe(const Operation& operation, int64_t sequence) {
+c10::intrusive_ptr<c10d::Store> await_store(const Placement& placement, std::chrono::milliseconds timeout,
+                                            const Watch& watch) try {
+  return interruptibly(watch, [=] { return connect_store(placement, timeout); });
+} catch (const GroupBroken& error) {
+  throw GroupBroken(channel::Failure::kNoStore, std::nullopt, "{}", error.what());
+}
+
+/// The members agree on a transport first, since those that chose differently would wait for each other.
+std::unique_ptr<Transport> connect(const Meeting& meeting, const std::string& backend, int node) {
+  const std::vector<std::string> places = share(meeting, "place", fmt::format("{} {}", backend, node));
+  const auto first_with = [&](std::string_view name) {
+    return std::ranges::find_if(places, [&](const std::string& place) { return place.starts_with(name); });
+  };
+  if (backend == "nccl") return connect_nccl(meeting);
+  if (const auto gpu = first_with("nccl"); gpu != places.end()) {
+    throw UsageError(
+        "rank {} trains on a GPU, and rank {} has none; check its node, or set train.device to cpu",
+        gpu - places.begin(), meeting.index);
+  }
+  return first_with("gloo") != places.end() ? connect_gloo(meeting) : connect_nodes(meeting, places);
+}
+
+channel::Collective describe(const Operation& operation) {
   constexpr std::array kNames = {"all_reduce", "reduce_scatter", "all_gather", "broadcast"};
   return {.group = "0",
           .name = kNames.at(static_cast<size_t>(operation.kind)),
-          .sequence = sequence,
+          .sequence = operation.sequence,
           .inputs = Tree(operation.input).describe(),
           .pending = true};
 }
@@ -45,6 +68,13 @@ ProcessGroupOptions ProcessGroupOptions::read(const Options& options, bool on_gp
   return {backend, std::chrono::milliseconds(std::llround(seconds * 1000))};
 }
 
+GroupBroken broken_by(std::string_view doing, std::string_view reason) {
+  const std::string words = to_lower(reason);
+  const bool late = contains(words, "timed out") || contains(words, "timeout");
+  return {late ? channel::Failure::kTimedOut : channel::Failure::kLostPeer, std::nullopt, "{}: {}", doing,
+          reason};
+}
+
 std::vector<std::string> share(const Meeting& meeting, const std::string& topic, const std::string& word) {
   std::vector<std::string> keys;
   keys.reserve(meeting.members.size());
@@ -61,17 +91,13 @@ Group::Group(const Placement& placement, const ProcessGroupOptions& options, at:
     : rank_(placement.rank), size_(placement.size), device_(device), watch_(watch) {
   if (size_ == 1) return;
   watch_.begin(std::nullopt);
-  Meeting meeting{.store = interruptibly(watch, [=] { return connect_store(placement, options.timeout); }),
+  Meeting meeting{.store = await_store(placement, options.timeout, watch),
                   .members = std::vector<int>(size_),
                   .index = rank_,
                   .timeout = options.timeout,
                   .watch = watch};
   std::iota(meeting.members.begin(), meeting.members.end(), 0);
-  if (device.is_cuda()) {
-    transport_ = connect_nccl(meeting);
-  } else {
-    transport_ = options.backend == "gloo" ? connect_gloo(meeting) : connect_nodes(meeting, placement.node);
-  }
+  transport_ = connect(meeting, device.is_cuda() ? "nccl" : options.backend, placement.node);
   watch_.end();
 }
 
@@ -85,35 +111,48 @@ void Group::disconnect() { transport_.reset(); }
 
 std::string Group::transport_name() const { return transport_ ? transport_->name() : ""; }
 
-void Group::start(const Operation& operation) {
-  if (!transport_) {
-    if (!operation.output.is_same(operation.input)) operation.output.copy_(operation.input);
-    return;
+Work Group::start(Operation operation) {
+  Work work;
+  if (transport_) {
+    operation.sequence = ++started_;
+    transport_->start(operation);
+    work.group_ = this;
+    work.collective_ = describe(operation);
+  } else if (!operation.output.is_same(operation.input)) {
+    operation.output.copy_(operation.input);
   }
-  ++started_;
-  if (!oldest_) oldest_ = describe(operation, started_);
-  transport_->start(operation);
+  return work;
 }
 
-void Group::all_reduce(const Tensor& tensor) { start({Operation::Kind::kAllReduce, tensor, tensor}); }
+Work Group::all_reduce(const Tensor& tensor) { return start({Operation::Kind::kAllReduce, tensor, tensor}); }
 
-void Group::reduce_scatter(const Tensor& part, const Tensor& whole) {
-  start({Operation::Kind::kReduceScatter, part, whole});
+Work Group::reduce_scatter(const Tensor& part, const Tensor& whole) {
+  return start({Operation::Kind::kReduceScatter, part, whole});
 }
 
-void Group::all_gather(const Tensor& whole, const Tensor& part) {
-  start({Operation::Kind::kAllGather, whole, part});
+Work Group::all_gather(const Tensor& whole, const Tensor& part) {
+  return start({Operation::Kind::kAllGather, whole, part});
 }
 
-void Group::broadcast(const Tensor& tensor, int root) {
-  start({Operation::Kind::kBroadcast, tensor, tensor, root});
+Work Group::broadcast(const Tensor& tensor, int root) {
+  return start({Operation::Kind::kBroadcast, tensor, tensor, root});
 }
 
-void Group::wait() {
-  if (!oldest_) return;
-  watch_.begin(std::exchange(oldest_, std::nullopt));
-  transport_->wait();
+void Group::wait(channel::Collective collective) {
+  const int64_t sequence = collective.sequence;
+  watch_.begin(std::move(collective));
+  transport_->wait(sequence);
   watch_.end();
+}
+
+Work& Work::operator=(Work&& other) noexcept {
+  group_ = std::exchange(other.group_, nullptr);
+  collective_ = std::move(other.collective_);
+  return *this;
+}
+
+void Work::wait() {
+  if (group_ != nullptr) std::exchange(group_, nullptr)->wait(std::move(collective_));
 }
 
 Tensor Group::receive(const Download& download) {
@@ -131,8 +170,7 @@ Tensor Group::receive(const Download& download) {
 
 Tensor Group::total(const Tensor& tensor) {
   const Tensor sum = tensor.to(device_, /*non_blocking=*/false, /*copy=*/true);
-  all_reduce(sum);
-  wait();
+  all_reduce(sum).wait();
   return receive(Download(sum));
 }
 

@@ -20,27 +20,29 @@ class Nccl : public Transport {
   std::string name() const override { return "NCCL"; }
 
   void start(const Operation& operation) override try {
-    pending_.push_back(start_on(*backend_, operation));
+    pending_[operation.sequence] = start_on(*backend_, operation);
   } catch (const c10::DistError& error) {
-    throw GroupBroken("{}", error.what_without_backtrace());
+    throw broken_by("a collective failed", error.what_without_backtrace());
   }
 
-  void wait() override {
+  void wait(int64_t sequence) override {
     check();
-    for (const auto& work : std::exchange(pending_, {})) work->synchronize();
+    pending_.extract(sequence).mapped()->synchronize();
   }
 
   void check() override {
     const c10d::ErrorType error = backend_->getError();
-    if (error == c10d::ErrorType::TIMEOUT) throw GroupBroken("Watchdog caught collective operation timeout");
+    if (error == c10d::ErrorType::TIMEOUT) {
+      throw GroupBroken(channel::Failure::kTimedOut, std::nullopt, "a collective of NCCL's timed out");
+    }
     if (error != c10d::ErrorType::SUCCESS) {
-      throw GroupBroken("NCCL: remote process exited or there was a network error");
+      throw GroupBroken(channel::Failure::kLostPeer, std::nullopt, "NCCL lost another rank, or the network");
     }
   }
 
  private:
   c10::intrusive_ptr<c10d::Backend> backend_;
-  std::vector<c10::intrusive_ptr<c10d::Work>> pending_;
+  std::map<int64_t, c10::intrusive_ptr<c10d::Work>> pending_;
 };
 
 }  // namespace

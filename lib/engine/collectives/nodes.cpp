@@ -17,35 +17,36 @@ class TwoLevels : public Transport {
 
   void start(const Operation& operation) override {
     if (operation.kind == Operation::Kind::kAllReduce) {
-      sums_.push_back(operation);
+      queued_.push_back(operation);
     } else {
       all_->start(operation);
     }
   }
 
-  void wait() override {
-    const std::vector<Operation> sums = std::exchange(sums_, {});
-    for (const Operation& sum : sums) {
+  void wait(int64_t sequence) override {
+    // Every queued sum sets out, so that the later ones cross the network while this one is handed round.
+    for (const Operation& sum : std::exchange(queued_, {})) {
       if (within_) run(*within_, sum);
       if (between_) between_->start(sum);
+      crossing_[sum.sequence] = sum.output;
     }
-    if (between_) between_->wait();
-    for (const Operation& sum : sums) {
-      if (within_) run(*within_, {Operation::Kind::kBroadcast, sum.output, sum.output});
-    }
-    all_->wait();
+    const auto sum = crossing_.extract(sequence);
+    if (!sum) return all_->wait(sequence);
+    if (between_) between_->wait(sequence);
+    if (within_) run(*within_, {Operation::Kind::kBroadcast, sum.mapped(), sum.mapped()});
   }
 
   static void run(Transport& transport, const Operation& operation) {
     transport.start(operation);
-    transport.wait();
+    transport.wait(operation.sequence);
   }
 
  private:
   std::unique_ptr<Transport> all_;
   std::unique_ptr<Transport> within_;
   std::unique_ptr<Transport> between_;
-  std::vector<Operation> sums_;
+  std::vector<Operation> queued_;
+  std::map<int64_t, Tensor> crossing_;
 };
 
 /// The meeting of some members; its index is -1 if this worker is not among them.
@@ -62,8 +63,7 @@ Meeting among(const Meeting& all, Chosen chosen) {
 
 }  // namespace
 
-std::unique_ptr<Transport> connect_nodes(const Meeting& meeting, int node) {
-  const std::vector<std::string> nodes = share(meeting, "node", std::to_string(node));
+std::unique_ptr<Transport> connect_nodes(const Meeting& meeting, const std::vector<std::string>& nodes) {
   const Meeting neighbours = among(meeting, [&](int i) { return nodes[i] == nodes[meeting.index]; });
   const Meeting leaders = among(meeting, [&](int i) { return i == 0 || nodes[i] != nodes[i - 1]; });
 

@@ -113,8 +113,8 @@ void Segment::barrier(uint64_t purpose, std::chrono::milliseconds timeout, const
   if (!last) await(everyone, timeout, watch);
   for (size_t member = 0; member < members_.size(); ++member) {
     if (seat(member).purposes[passed_ % 2] != purpose) {
-      throw Error("Detected mismatch between collectives on ranks {} and {}", members_[index_],
-                  members_[member]);
+      throw PeerError(channel::Failure::kMismatch, members_[member],
+                      "ranks {} and {} are in different collectives", members_[index_], members_[member]);
     }
   }
 }
@@ -140,10 +140,12 @@ void Segment::check_latecomers(bool overdue, std::chrono::milliseconds timeout) 
     // One that was halted between being counted and saying so is two barriers behind.
     const auto late = [&] { return static_cast<int32_t>(passed_ - seat(member).reached) > 0; };
     if (late() && abandoned(seat(member).presence) && late()) {
-      throw GroupBroken("rank {} lost its connection to rank {}", members_[index_], members_[member]);
+      throw GroupBroken(channel::Failure::kLostPeer, members_[member],
+                        "rank {} lost its connection to rank {}", members_[index_], members_[member]);
     }
     if (late() && overdue) {
-      throw GroupBroken("rank {} timed out waiting for rank {} after {:g} s", members_[index_],
+      throw GroupBroken(channel::Failure::kTimedOut, members_[member],
+                        "rank {} timed out waiting for rank {} after {:g} s", members_[index_],
                         members_[member], std::chrono::duration<double>(timeout).count());
     }
   }

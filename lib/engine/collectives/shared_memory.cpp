@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <deque>
 
 #include <ATen/CPUFunctions.h>
 #include <ATen/ops/from_blob.h>
@@ -23,8 +24,8 @@ class SharedMemory : public Transport {
 
   void start(const Operation& operation) override { queue_.push_back(operation); }
 
-  void wait() override {
-    for (const Operation& operation : std::exchange(queue_, {})) run(operation);
+  void wait(int64_t sequence) override {
+    for (; !queue_.empty() && queue_.front().sequence <= sequence; queue_.pop_front()) run(queue_.front());
   }
 
  private:
@@ -126,7 +127,7 @@ class SharedMemory : public Transport {
   Meeting meeting_;
   int rank_;
   int size_;
-  std::vector<Operation> queue_;
+  std::deque<Operation> queue_;
   at::ScalarType type_ = at::kFloat;  ///< Of the operation in progress.
   uint64_t purpose_ = 0;
 };

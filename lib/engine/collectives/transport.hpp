@@ -21,6 +21,7 @@ struct Operation {
   Tensor output;
   Tensor input;
   int root = 0;
+  int64_t sequence = 0;  ///< Rises with each operation that a transport is given.
 };
 
 /// One way of carrying a group's collectives, with Group's contract.
@@ -29,7 +30,7 @@ class Transport {
   virtual ~Transport() = default;
   virtual std::string name() const = 0;
   virtual void start(const Operation& operation) = 0;
-  virtual void wait() = 0;
+  virtual void wait(int64_t sequence) = 0;
   /// Throws GroupBroken if work left to run on the device has failed.
   virtual void check() {}
   virtual void close() {}
@@ -49,6 +50,9 @@ struct Meeting {
 /// How often a wait calls Watch::check.
 inline constexpr std::chrono::milliseconds kCheckInterval{2};
 
+/// What c10d or Gloo threw. They have one type for everything, so only their words tell a timeout.
+GroupBroken broken_by(std::string_view doing, std::string_view reason);
+
 /// Runs a call of c10d's that cannot be interrupted on a thread that can be left behind, so `work` must own
 /// all that it uses.
 template <typename Work>
@@ -60,9 +64,9 @@ auto interruptibly(const Watch& watch, Work work) {
   try {
     return result.get();
   } catch (const c10::Error& error) {
-    throw GroupBroken("cannot join the other workers: {}", error.what_without_backtrace());
+    throw broken_by("cannot join the other workers", error.what_without_backtrace());
   } catch (const std::exception& error) {
-    throw GroupBroken("cannot join the other workers: {}", error.what());
+    throw broken_by("cannot join the other workers", error.what());
   }
 }
 
@@ -73,7 +77,7 @@ std::unique_ptr<Transport> connect_gloo(const Meeting& meeting);
 std::unique_ptr<Transport> connect_nccl(const Meeting& meeting);
 /// Null, for every member, unless all of them can map the same memory.
 std::unique_ptr<Transport> connect_shared_memory(const Meeting& meeting);
-/// Shared memory within each node and Gloo between nodes. `node` is this worker's.
-std::unique_ptr<Transport> connect_nodes(const Meeting& meeting, int node);
+/// Shared memory within each node and Gloo between nodes. `nodes` names each member's.
+std::unique_ptr<Transport> connect_nodes(const Meeting& meeting, const std::vector<std::string>& nodes);
 
 }  // namespace dtrain::engine

@@ -10,6 +10,7 @@
 #include <yaml-cpp/parser.h>
 
 #include "dtrain/common/error.hpp"
+#include "dtrain/common/json.hpp"
 #include "dtrain/common/text.hpp"
 
 namespace dtrain::engine {
@@ -196,6 +197,24 @@ std::string unseen_cause(std::string_view text, int failed_line) {
   return "";
 }
 
+/// JSON escapes an emoji as two surrogates, which YAML does not know. The character itself means the same in
+/// both.
+std::string join_surrogates(std::string_view json) {
+  constexpr size_t kPairLength = 12;
+  std::string text;
+  for (size_t escape = 0; (escape = json.find('\\')) != std::string_view::npos;) {
+    text += json.substr(0, escape);
+    json.remove_prefix(escape);
+    const std::string start = to_lower(json.substr(0, 4));
+    const bool pair = start >= "\\ud8" && start <= "\\udb";
+    const std::string_view taken = json.substr(0, pair ? kPairLength : 2);
+    text +=
+        pair ? nlohmann::json::parse(fmt::format("\"{}\"", taken)).get<std::string>() : std::string(taken);
+    json.remove_prefix(taken.size());
+  }
+  return text.append(json);
+}
+
 void mark_as_override(Node& node) {
   node.line = 0;
   std::ranges::for_each(node.children, mark_as_override);
@@ -231,7 +250,7 @@ const Node* Node::find(std::string_view name) const {
 }
 
 Node parse_document(std::string_view text, const std::string& source) {
-  std::string lines(text);
+  std::string lines = nlohmann::json::accept(text) ? join_surrogates(text) : std::string(text);
   if (!contains(text, "\n")) std::ranges::replace(lines, '\r', '\n');  // YAML allows it; the parser does not.
   try {
     std::istringstream stream(lines);

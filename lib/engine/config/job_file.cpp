@@ -14,21 +14,23 @@ constexpr size_t kMostMistakesShown = 50;
 
 }  // namespace
 
-JobFile::JobFile(std::filesystem::path path, const std::vector<std::string>& overrides)
-    : path_(std::move(path)) {
-  const auto text = read_file(path_, kMaxFileSize + 1);
-  if (!text) throw UsageError("cannot read the job file {}: {}", path_.native(), error_text());
+JobSource JobSource::read(std::filesystem::path path, std::vector<std::string> overrides) {
+  auto text = read_file(path, kMaxFileSize + 1);
+  if (!text) throw UsageError("cannot read the job file {}: {}", path.native(), error_text());
   if (text->size() > kMaxFileSize) {
-    throw UsageError("{} is too large for a job file: the limit is {} MiB", path_.native(),
+    throw UsageError("{} is too large for a job file: the limit is {} MiB", path.native(),
                      kMaxFileSize >> 20);
   }
-  root_ = parse_document(*text, path_);
+  return {std::move(path), *std::move(text), std::move(overrides)};
+}
+
+JobFile::JobFile(const JobSource& source) : path_(source.path), root_(parse_document(source.text, path_)) {
   if (root_.kind != Node::Kind::kMap) {
     throw UsageError(
         "{} is not a job: it should be a map with the keys data, model, loss, optimizer and train",
         path_.native());
   }
-  for (const std::string& assignment : overrides) apply_override(root_, assignment);
+  for (const std::string& assignment : source.overrides) apply_override(root_, assignment);
 }
 
 std::string JobFile::advice_for(const std::string& key, const Section& section) const {

@@ -68,6 +68,10 @@ std::vector<const Node*> Options::ask_list(const std::string& key, bool required
 
 bool Options::has(const std::string& key) const { return ask(key, false) != nullptr; }
 
+bool Options::is_null(const std::string& key) const {
+  return !has(key) && node_ != nullptr && node_->find(key) != nullptr;
+}
+
 std::string Options::peek(const std::string& key) const { return has(key) ? ask(key, false)->text : ""; }
 
 std::optional<std::string> Options::to_text(const std::string& key, const Node& node) const {
@@ -197,6 +201,18 @@ Options::Pair Options::pair(const std::string& key, std::optional<Pair> fallback
   const auto values = integers(key, range, !fallback);
   if (values.size() > 2) refuse(key, "expected one number, or a height and a width");
   return values.empty() ? *fallback : Pair{values.front(), values.back()};
+}
+
+Options::Pair Options::pair_with_nulls(const std::string& key, Range range) const {
+  const auto items = ask_list(key, /*required=*/false);
+  const auto is_null = [](const Node* item) { return item->kind == Node::Kind::kNull; };
+  if (items.size() != 2 || std::ranges::none_of(items, is_null)) return pair(key, kRequired, range);
+  Pair sides{};
+  std::ranges::transform(items, sides.begin(), [&](const Node* item) {
+    return is_null(item) ? 0 : static_cast<int64_t>(to_number(key, *item, range, /*whole=*/true));
+  });
+  identify(key, fmt::format("{}", fmt::join(sides, ", ")));
+  return sides;
 }
 
 Options Options::section(const std::string& key) const {

@@ -1,7 +1,8 @@
 dtrain_module(core
-  SOURCES bytes.cpp tree.cpp
+  SOURCES bytes.cpp checksum_cache.cpp evaluation.cpp fingerprint.cpp foreign_files.cpp tree.cpp
   USES common
   PUBLIC torch
   PRIVATE ZLIB::ZLIB)
 target_include_directories(dtrain_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-set_source_files_properties(bytes.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(bytes.cpp checksum_cache.cpp evaluation.cpp fingerprint.cpp foreign_files.cpp
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

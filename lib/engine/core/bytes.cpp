@@ -63,6 +63,8 @@ std::string checksum(std::span<const std::string_view> parts) {
   return fmt::format("{:016x}", XXH3_64bits_digest(&state));
 }
 
+uint64_t checksum_number(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
 void require_memory(double bytes, std::string_view what) {
   constexpr double kGiB = 1 << 30;
   static const auto kInstalled = static_cast<double>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));

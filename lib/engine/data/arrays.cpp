@@ -1,11 +1,13 @@
 // Data sets that are two arrays, of inputs and of targets: IDX, CIFAR and NumPy.
 
-#include <map>
-#include <regex>
-
 #include <ATen/ops/cat.h>
+#include <ATen/ops/scalar_tensor.h>
 
+#include "array_file.hpp"
+#include "dtrain/engine/core/fingerprint.hpp"
+#include "dtrain/engine/core/foreign_files.hpp"
 #include "dtrain/engine/core/raw_tensor.hpp"
+#include "dtrain/engine/data/inputs.hpp"
 #include "readers.hpp"
 
 namespace dtrain::engine {
@@ -13,168 +15,248 @@ namespace {
 
 using Path = std::filesystem::path;
 
-class Arrays : public Dataset {
+/// The inputs or the targets. A large array stays in its file, and each sample is converted as it is read.
+class Column {
  public:
-  Arrays(Tensor inputs, Tensor targets) : inputs_(std::move(inputs)), targets_(std::move(targets)) {}
+  /// What bytes stand for.
+  enum class Meaning { kWholeNumbers, kReals, kFractions };
 
-  int64_t size() const override { return inputs_.size(0); }
-  Sample get(int64_t index) const override { return {inputs_.select(0, index), targets_.select(0, index)}; }
+  Column(StoredArray array, Meaning bytes) : array_(std::move(array)), bytes_(bytes) {
+    constexpr int64_t kConvertedAtOnce = int64_t{1} << 22;  // In elements.
+    if (array_.values.dim() == 1 || array_.values.numel() <= kConvertedAtOnce)
+      converted_ = convert(array_.values);
+  }
 
-  std::vector<int64_t> extremes() const override {
-    if (targets_.dim() != 1 || targets_.is_floating_point()) return {};
-    return {targets_.argmin().item<int64_t>(), targets_.argmax().item<int64_t>()};
+  const StoredArray& array() const { return array_; }
+  int64_t size() const { return array_.values.size(0); }
+  bool holds_bytes() const { return array_.values.scalar_type() == at::kByte; }
+  const Tensor& converted() const { return converted_; }
+
+  Tensor get(int64_t index) const {
+    return converted_.defined() ? converted_.select(0, index) : convert(array_.values.select(0, index));
+  }
+
+  std::string_view describe_bytes() const {
+    if (bytes_ == Meaning::kFractions) return "divided by 255";
+    return bytes_ == Meaning::kReals ? "kept as they are" : "kept as whole numbers";
   }
 
  private:
-  Tensor inputs_;
-  Tensor targets_;
+  Tensor convert(const Tensor& part) const {
+    if (!holds_bytes() || bytes_ == Meaning::kWholeNumbers) return array_.widened(part);
+    if (bytes_ == Meaning::kReals) return part.to(at::kFloat);
+    return array_.values.dim() == 4 ? part : part.to(at::kFloat).div_(255);  // Split::load scales images.
+  }
+
+  StoredArray array_;
+  Meaning bytes_;
+  Tensor converted_;
 };
 
-/// Identifies a file by its size and its two ends, which is all of it unless it is very large.
-std::string fingerprint(std::string_view bytes) {
-  constexpr size_t kEnd = size_t{32} << 20;
-  const std::string size = std::to_string(bytes.size());
-  const size_t tail = bytes.size() > 2 * kEnd ? bytes.size() - kEnd : std::min(bytes.size(), kEnd);
-  return checksum(std::array<std::string_view, 3>{size, bytes.substr(0, kEnd), bytes.substr(tail)});
-}
+struct Source {
+  explicit Source(Path file) : path(std::move(file)), bytes(map_or_unpack_file(path)) {}
 
-Tensor array_after_header(const Path& path, const Bytes& file, size_t header, at::IntArrayRef shape,
-                          at::ScalarType type) {
-  const double promised = static_cast<double>(header) + size_in_bytes(shape, type);
-  const auto actual = static_cast<double>(file.view.size());
-  if (promised != actual) {
-    throw UsageError("{} is {}: its header promises {:.0f} bytes, and it has {:.0f}", path.native(),
-                     actual < promised ? "truncated" : "too long", promised, actual);
-  }
-  if (shape.empty() || promised == static_cast<double>(header)) {
-    throw UsageError("{} holds no samples", path.native());
-  }
-  return tensor_over(file, header, shape, type);
-}
+  Path path;
+  Bytes bytes;
+};
 
-Tensor parse_idx(const Path& path, const Bytes& file) {
-  const auto byte = [&](size_t at) { return static_cast<int64_t>(static_cast<uint8_t>(file.view[at])); };
-  if (file.view.size() < 4 || !file.view.starts_with(std::string_view("\0\0\x08", 3))) {
-    throw UsageError("{} is not an IDX file of unsigned bytes", path.native());
-  }
-  const size_t header = 4 + 4 * byte(3);
-  if (file.view.size() < header) throw UsageError("{} is truncated inside its header", path.native());
-  std::vector<int64_t> shape;
-  for (size_t at = 4; at < header; at += 4) {
-    shape.push_back(byte(at) << 24 | byte(at + 1) << 16 | byte(at + 2) << 8 | byte(at + 3));
-  }
-  return array_after_header(path, file, header, shape, at::kByte);
-}
+/// For each key of the data set, the files that it names.
+using Sources = std::map<std::string, std::vector<Source>>;
 
-Tensor parse_npy(const Path& path, const Bytes& file) {
-  static const std::map<std::string, at::ScalarType> kTypes = {
-      {"|b1", at::kBool},   {"|u1", at::kByte},   {"|i1", at::kChar},   {"<i2", at::kShort},
-      {"<i4", at::kInt},    {"<i8", at::kLong},   {"<f2", at::kHalf},   {"<f4", at::kFloat},
-      {"<f8", at::kDouble}, {"<u2", at::kUInt16}, {"<u4", at::kUInt32}, {"<u8", at::kUInt64}};
-  static const std::regex kHeader(R"('descr': '([^']*)', 'fortran_order': (\w+), 'shape': \(([\d, ]*)\))");
-  static const std::regex kSide(R"(\d{1,18})");
-  const size_t end = file.view.substr(0, 4096).find('\n', 12);
-  const std::string header(file.view.substr(0, end == std::string::npos ? 0 : end + 1));
-  std::smatch fields;
-  if (!header.starts_with("\x93NUMPY") || !std::regex_search(header, fields, kHeader)) {
-    throw UsageError("{} is not a plain .npy array; write it with numpy.save", path.native());
+class Arrays : public Dataset {
+ public:
+  /// Bytes of [N, H, W] are grey images. `targets` is nothing for inputs to predict from.
+  Arrays(const StoredArray& inputs, Column::Meaning bytes, std::optional<Column> targets, Sources sources)
+      : stored_inputs_(inputs),
+        inputs_(as_images(inputs), bytes),
+        targets_(std::move(targets)),
+        sources_(std::move(sources)) {
+    if (targets_ && inputs_.size() != targets_->size()) {
+      throw UsageError("its files do not belong together: one holds {} samples and the other {}",
+                       inputs_.size(), targets_->size());
+    }
   }
-  const auto type = kTypes.find(fields[1]);
-  if (type == kTypes.end()) {
-    throw UsageError("{} has the dtype {:?}; save it as numbers, such as int64 or float32", path.native(),
-                     fields.str(1));
-  }
-  std::vector<int64_t> shape;
-  for (std::sregex_iterator side(fields[3].first, fields[3].second, kSide), none; side != none; ++side) {
-    shape.push_back(std::stoll(side->str()));
-  }
-  if (fields[2] != "True") return array_after_header(path, file, header.size(), shape, type->second);
-  std::ranges::reverse(shape);
-  std::vector<int64_t> backwards(shape.size());
-  std::iota(backwards.rbegin(), backwards.rend(), 0);
-  return array_after_header(path, file, header.size(), shape, type->second).permute(backwards);
-}
 
-/// Undefined, with the mistake noted, if the file is wrong.
-Tensor load(const Options& options, const std::string& key, Tensor (*parse)(const Path&, const Bytes&)) {
+  int64_t size() const override { return inputs_.size(); }
+
+  Sample get(int64_t index) const override {
+    return {inputs_.get(index), targets_ ? targets_->get(index) : at::scalar_tensor(index, at::kLong)};
+  }
+
+  std::vector<int64_t> extremes() const override {
+    const Tensor labels = targets_ ? targets_->converted() : Tensor();
+    if (!labels.defined() || labels.dim() != 1 || labels.is_floating_point()) return {};
+    return {labels.argmin().item<int64_t>(), labels.argmax().item<int64_t>()};
+  }
+
+  void expect_tokens() override {
+    if (inputs_.holds_bytes()) inputs_ = {stored_inputs_, Column::Meaning::kWholeNumbers};
+  }
+
+  std::string describe_values() const override {
+    std::string text =
+        inputs_.holds_bytes() ? fmt::format("the inputs are bytes, {}", inputs_.describe_bytes()) : "";
+    if (!targets_ || !targets_->holds_bytes() || targets_->array().values.dim() == 1) return text;
+    return fmt::format("{}{}the targets are bytes, {}", text, text.empty() ? "" : "; ",
+                       targets_->describe_bytes());
+  }
+
+  Settings fingerprints() const override { return for_each_key(fingerprint_whole); }
+  Settings sampled_fingerprints() const override { return for_each_key(fingerprint_ends); }
+
+ private:
+  static StoredArray as_images(StoredArray array) {
+    if (array.values.dim() == 3 && array.values.scalar_type() == at::kByte)
+      array.values = array.values.unsqueeze(1);
+    return array;
+  }
+
+  /// A gzipped file counts by what it unpacks to.
+  static std::string fingerprint_whole(const Source& source) {
+    const bool unpacked = map_file(source.path).view.substr(0, 2) != source.bytes.view.substr(0, 2);
+    return unpacked ? fingerprint_bytes(source.bytes.view) : fingerprint_file(source.path);
+  }
+
+  static std::string fingerprint_ends(const Source& source) {
+    constexpr size_t kEnd = size_t{32} << 20;
+    const std::string_view bytes = source.bytes.view;
+    const std::string size = std::to_string(bytes.size());
+    const size_t tail = bytes.size() > 2 * kEnd ? bytes.size() - kEnd : std::min(bytes.size(), kEnd);
+    return checksum(std::array<std::string_view, 3>{size, bytes.substr(0, kEnd), bytes.substr(tail)});
+  }
+
+  Settings for_each_key(std::string (*fingerprint)(const Source&)) const {
+    Settings all;
+    for (const auto& [key, files] : sources_) {
+      for (const Source& file : files) all[key] += fingerprint(file);
+      if (key == "files") all[key] = checksum(all[key]);
+    }
+    return all;
+  }
+
+  StoredArray stored_inputs_;
+  Column inputs_;
+  std::optional<Column> targets_;
+  Sources sources_;
+};
+
+/// Nothing, with the mistake noted, if the file is wrong.
+std::optional<StoredArray> load(const Options& options, const std::string& key, Sources& sources,
+                                StoredArray (*parse)(const Path&, const Bytes&)) try {
   const Path path = options.path(key);
-  if (path.empty()) return {};
-  try {
-    const Bytes file = map_or_unpack_file(path);
-    options.identify(key, fingerprint(file.view));
-    return parse(path, file);
-  } catch (const Error& error) {
-    options.refuse(key, error.what());
-    return {};
-  }
+  if (path.empty()) return std::nullopt;
+  return parse(path, sources[key].emplace_back(path).bytes);
+} catch (const Error& error) {
+  options.refuse(key, error.what());
+  return std::nullopt;
 }
 
-/// Reals become floats, and whole numbers become labels unless they are the bytes of images.
-Tensor in_training_type(const Tensor& array, bool is_input) {
-  if (array.scalar_type() == at::kByte && array.dim() == 4) return array;
-  if (array.scalar_type() == at::kByte && is_input) return array.to(at::kFloat).div_(255);
-  return array.to(array.is_floating_point() ? at::kFloat : at::kLong);
-}
+Column labels_in(StoredArray array) { return {std::move(array), Column::Meaning::kWholeNumbers}; }
 
-std::shared_ptr<Dataset> pair_arrays(const Tensor& inputs, const Tensor& targets) {
-  if (inputs.size(0) != targets.size(0)) {
-    throw UsageError("its files do not belong together: one holds {} samples and the other {}",
-                     inputs.size(0), targets.size(0));
+/// How a `numpy` section says that its arrays are laid out and scaled.
+class NumpyForm {
+ public:
+  explicit NumpyForm(const Options& options)
+      : options_(options),
+        interleaved_(options.choice("layout", "NCHW", {"NCHW", "NHWC"}) == "NHWC"),
+        input_bytes_(options.flag("scale_inputs", true) ? Column::Meaning::kFractions
+                                                        : Column::Meaning::kReals) {
+    options.has(kScaleTargetsKey);
   }
-  return std::make_shared<Arrays>(in_training_type(inputs, /*is_input=*/true),
-                                  in_training_type(targets, /*is_input=*/false));
+
+  std::shared_ptr<Dataset> pair(StoredArray inputs, std::optional<StoredArray> targets,
+                                Sources sources) const {
+    if (interleaved_ && inputs.values.dim() != 4)
+      options_.refuse("layout", "the inputs do not have four dimensions");
+    require_bytes("scale_inputs", inputs);
+    return std::make_shared<Arrays>(channels_first(std::move(inputs)), input_bytes_,
+                                    targets ? std::optional(target_column(*targets)) : std::nullopt,
+                                    std::move(sources));
+  }
+
+ private:
+  StoredArray channels_first(StoredArray array) const {
+    if (interleaved_ && array.values.dim() == 4) array.values = array.values.permute({0, 3, 1, 2});
+    return array;
+  }
+
+  void require_bytes(const std::string& key, const StoredArray& array) const {
+    if (options_.has(key) && array.values.scalar_type() != at::kByte) {
+      options_.refuse(key, "only bytes are ever scaled, and this array holds none");
+    }
+  }
+
+  Column target_column(const StoredArray& array) const {
+    require_bytes(kScaleTargetsKey, array);
+    const Tensor& values = array.values;
+    if (values.scalar_type() != at::kByte) return labels_in(channels_first(array));
+    if (values.dim() != 4) {
+      const bool scaled = options_.flag(kScaleTargetsKey, false);
+      return {array, scaled ? Column::Meaning::kFractions : Column::Meaning::kWholeNumbers};
+    }
+    const bool scaled =
+        scales_target_images(options_, values.size(0), [&](int64_t index) { return values[index]; });
+    return {channels_first(array), scaled ? Column::Meaning::kFractions : Column::Meaning::kReals};
+  }
+
+  Options options_;
+  bool interleaved_;
+  Column::Meaning input_bytes_;
+};
+
+Tensor read_cifar_records(const Source& source, const std::string& labels, int64_t record) {
+  const auto& [path, file] = source;
+  if (!file.view.empty() && file.view.size() % record == 0) {
+    return tensor_over(file, 0, {std::ssize(file.view) / record, record}, at::kByte);
+  }
+  refuse_foreign_file(path, file.view, "download CIFAR's binary version, whose files end in .bin");
+  throw UsageError("{} is not whole records of {} bytes: it is truncated, or labels should be {}",
+                   path.native(), record, labels == "cifar10" ? "coarse or fine, for CIFAR-100" : "cifar10");
 }
 
 }  // namespace
 
 std::shared_ptr<Dataset> read_idx(const Options& options) {
-  const Tensor images = load(options, "images", parse_idx);
-  const Tensor labels = load(options, "labels", parse_idx);
-  if (!images.defined() || !labels.defined()) return nullptr;
-  if (images.dim() < 2 || images.dim() > 4 || labels.dim() != 1) {
-    throw UsageError("images holds {} and labels holds {}; are they swapped?", Tree(images).describe(),
-                     Tree(labels).describe());
+  Sources sources;
+  const auto images = load(options, "images", sources, parse_idx);
+  const auto labels = load(options, "labels", sources, parse_idx);
+  if (!images || !labels) return nullptr;
+  if (images->values.dim() < 2 || images->values.dim() > 4 || labels->values.dim() != 1) {
+    throw UsageError("images holds {} and labels holds {}; are they swapped?",
+                     Tree(images->values).describe(), Tree(labels->values).describe());
   }
-  return pair_arrays(images.dim() == 3 ? images.unsqueeze(1) : images, labels);
+  return std::make_shared<Arrays>(*images, Column::Meaning::kFractions, labels_in(*labels),
+                                  std::move(sources));
 }
 
 std::shared_ptr<Dataset> read_cifar(const Options& options) {
   constexpr int64_t kPixels = 3 * 32 * 32;
   const std::string labels = options.choice("labels", "cifar10", {"cifar10", "coarse", "fine"});
   const int64_t record = kPixels + (labels == "cifar10" ? 1 : 2);
+  Sources sources;
   std::vector<Tensor> parts;
-  std::string fingerprints;
   for (const Path& path : options.paths("files")) {
-    const Bytes file = map_or_unpack_file(path);
-    if (file.view.empty() || file.view.size() % record != 0) {
-      throw UsageError("{} is not whole records of {} bytes: it is truncated, or labels should be {}",
-                       path.native(), record,
-                       labels == "cifar10" ? "coarse or fine, for CIFAR-100" : "cifar10");
-    }
-    fingerprints += fingerprint(file.view);
-    parts.push_back(tensor_over(file, 0, {std::ssize(file.view) / record, record}, at::kByte));
+    parts.push_back(read_cifar_records(sources["files"].emplace_back(path), labels, record));
   }
   if (parts.empty()) return nullptr;
-  options.identify("files", checksum(fingerprints));
   const Tensor records = parts.size() == 1 ? parts[0] : at::cat(parts);
-  return pair_arrays(records.slice(1, record - kPixels).unflatten(1, {3, 32, 32}),
-                     records.select(1, labels == "fine" ? 1 : 0));
+  return std::make_shared<Arrays>(
+      StoredArray{records.slice(1, record - kPixels).unflatten(1, {3, 32, 32})}, Column::Meaning::kFractions,
+      labels_in({records.select(1, labels == "fine" ? 1 : 0)}), std::move(sources));
 }
 
 std::shared_ptr<Dataset> read_numpy(const Options& options) {
-  const bool interleaved = options.choice("layout", "NCHW", {"NCHW", "NHWC"}) == "NHWC";
-  Tensor inputs = load(options, "inputs", parse_npy);
-  Tensor targets = load(options, "targets", parse_npy);
-  if (!inputs.defined() || !targets.defined()) return nullptr;
-  if (interleaved && inputs.dim() != 4) options.refuse("layout", "the inputs do not have four dimensions");
-  for (Tensor* array : {&inputs, &targets}) {
-    if (array->dim() == 3 && array->scalar_type() == at::kByte && array == &inputs) {
-      *array = array->unsqueeze(1);
-    } else if (array->dim() == 4 && interleaved) {
-      *array = array->permute({0, 3, 1, 2});
-    }
-  }
-  return pair_arrays(inputs, targets);
+  const NumpyForm form(options);
+  Sources sources;
+  const auto inputs = load(options, "inputs", sources, parse_npy);
+  const auto targets = load(options, "targets", sources, parse_npy);
+  return inputs && targets ? form.pair(*inputs, targets, std::move(sources)) : nullptr;
+}
+
+std::shared_ptr<Dataset> open_array_inputs(const Path& path, const Options& like) {
+  const Bytes file = map_or_unpack_file(path);
+  const bool idx = file.view.starts_with(std::string_view("\0\0\x08", 3));
+  return NumpyForm(like).pair(idx ? parse_idx(path, file) : parse_npy(path, file), std::nullopt, {});
 }
 
 }  // namespace dtrain::engine

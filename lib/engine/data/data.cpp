@@ -3,79 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/empty.h>
-
 #include "dtrain/engine/core/bytes.hpp"
 #include "readers.hpp"
 
 namespace dtrain::engine {
 namespace {
-
-std::optional<Image> as_image(const Tree& tree) {
-  if (!tree.is_tensor() || !tree.tensor().defined()) return std::nullopt;
-  const Tensor& tensor = tree.tensor();
-  const bool bytes = tensor.scalar_type() == at::kByte;
-  if (tensor.dim() != 3 || tensor.numel() == 0 || (!bytes && tensor.scalar_type() != at::kFloat)) {
-    return std::nullopt;
-  }
-  return Image{.pixels = tensor.const_data_ptr(),
-               .owner = std::make_shared<Tensor>(tensor),
-               .bytes = bytes,
-               .channels = tensor.size(0),
-               .height = tensor.size(1),
-               .width = tensor.size(2),
-               .channel_stride = tensor.stride(0),
-               .row_stride = tensor.stride(1),
-               .column_stride = tensor.stride(2),
-               .scale = std::vector<float>(tensor.size(0), bytes ? 1.0F / 255 : 1.0F),
-               .shift = std::vector<float>(tensor.size(0))};
-}
-
-/// The inputs or the targets of a batch. Images are written straight into their place, while still in cache.
-class Column {
- public:
-  Column(const Split& split, std::span<const int64_t> samples, const char* name)
-      : split_(split), samples_(samples), name_(name) {}
-
-  /// Takes the image if there is one, and otherwise the tree.
-  void add(const std::optional<Image>& image, Tree tree) {
-    if (image) return write(*image);
-    trees_.push_back(std::move(tree));
-  }
-
-  Tree finish() const {
-    if (written_ == 0) return collate(trees_, name_);
-    if (!trees_.empty()) throw UsageError("cannot batch {}: only some samples are images", name_);
-    return split_.channels_last ? images_ : images_.contiguous();
-  }
-
- private:
-  void write(const Image& image) {
-    const std::array shape{std::ssize(samples_), image.channels, image.height, image.width};
-    const int64_t floats = image.channels * image.height * image.width;
-    if (!images_.defined()) {
-      require_memory(4.0 * static_cast<double>(floats) * static_cast<double>(samples_.size()),
-                     "a batch of images");
-      images_ = at::empty(shape, at::kFloat, at::MemoryFormat::ChannelsLast);
-    }
-    if (images_.sizes() != shape) {
-      throw UsageError(
-          "cannot batch images of different sizes: {} gives {} x {} and {} gives {} x {}. End the transforms "
-          "with a crop, or a Resize to both a height and a width, such as size: [224, 224]",
-          split_.dataset->describe(samples_[0]), images_.size(2), images_.size(3),
-          split_.dataset->describe(samples_[written_]), image.height, image.width);
-    }
-    image.write(images_.mutable_data_ptr<float>() + floats * written_++, image.width * image.channels);
-  }
-
-  const Split& split_;
-  std::span<const int64_t> samples_;
-  const char* name_;
-  std::vector<Tree> trees_;
-  Tensor images_;
-  int64_t written_ = 0;
-};
 
 void read_transforms(const Options& options, Split& split) {
   for (const Options& item : options.sections("transforms")) {
@@ -84,45 +16,62 @@ void read_transforms(const Options& options, Split& split) {
 }
 
 void read_samples(const Options& options, Split& split) {
+  const size_t mistakes = options.mistakes();
   split.dataset = datasets().make(options);
-  if (!split.dataset || !options.sound()) return;
+  if (!split.dataset || options.mistakes() > mistakes) return;
   if (split.dataset->size() < 1) options.refuse("", "the data set is empty");
-  options.identify("samples", std::to_string(split.dataset->size()));
   options.attempt([&] {
-    require_memory(16.0 * static_cast<double>(split.dataset->size()), "the order of the samples");
-    split.indices.resize(split.dataset->size());
+    if (!split.dataset->is_token_sequence()) {
+      require_memory(16.0 * static_cast<double>(split.dataset->size()), "the order of the samples");
+    }
+    split.size = split.dataset->size();
   });
-  std::iota(split.indices.begin(), split.indices.end(), 0);
 }
 
-/// Moves a seeded share of the training samples to `eval`.
-void hold_out(const Options& options, Split& train, Split& eval) {
+/// Moves a seeded share of the training samples to `held`.
+void hold_out(const Options& options, Split& train, Split& held) {
   const double share = options.number("split", kRequired, kFraction);
-  if (train.indices.empty()) return;
-  const int64_t count = std::llround(share * static_cast<double>(train.size()));
-  if (count == 0 || count == train.size()) {
-    options.refuse("split", fmt::format("it leaves one side of the {} samples empty", train.size()));
+  if (train.size == 0) return;
+  const int64_t count = std::llround(share * static_cast<double>(train.size));
+  if (count == 0 || count == train.size) {
+    options.refuse("split", fmt::format("it leaves one side of the {} samples empty", train.size));
   }
-  const auto order = Random(Purpose::kSplit, {train.seed}).permutation(train.size());
-  eval.dataset = train.dataset;
-  eval.indices.assign(order.begin(), order.begin() + count);
-  train.indices.assign(order.begin() + count, order.end());
-  std::ranges::sort(eval.indices);
-  std::ranges::sort(train.indices);
+  Random random(Purpose::kSplit, {train.seed});
+  if (train.dataset->is_token_sequence()) {
+    held.index = computed_permutation(random, train.size);
+  } else {
+    std::vector<int64_t> order = random.permutation(train.size);
+    std::sort(order.begin(), order.begin() + count);
+    std::sort(order.begin() + count, order.end());
+    held.index = listed_order(std::move(order));
+  }
+  held.dataset = train.dataset;
+  held.size = count;
+  train.index = [all = held.index, count](int64_t position) { return all(count + position); };
+  train.size -= count;
 }
 
-Split read_eval(const Options& options, Split& train) {
-  Split eval{.channels_last = train.channels_last, .seed = train.seed};
-  read_transforms(options, eval);
-  if (options.has("split")) {
-    hold_out(options, train, eval);
-    return eval;
+std::string value_changes(const Split& split) {
+  std::string text;
+  for (const auto& transform : split.transforms) {
+    const std::string change = transform ? transform->describe_value_change() : "";
+    if (!change.empty()) text += (text.empty() ? "" : " and ") + change;
   }
-  read_samples(options, eval);
-  if (eval.dataset && train.dataset && !train.dataset->classes().empty()) {
-    options.attempt([&] { eval.dataset->number_classes(train.dataset->classes()); });
+  return text.empty() ? "no Normalize" : text;
+}
+
+/// The transforms of "eval" or "test". They are its own, so it is easy to forget one that the model relies
+/// on.
+Split read_scored(const Options& options, const Split& train) {
+  Split split{.channels_last = train.channels_last, .seed = train.seed};
+  read_transforms(options, split);
+  if (value_changes(split) != value_changes(train)) {
+    options.note(
+        "", fmt::format("has {}, but data.train has {}. The model will be scored on other values than it "
+                        "learns from, which lowers its scores",
+                        value_changes(split), value_changes(train)));
   }
-  return eval;
+  return split;
 }
 
 }  // namespace
@@ -132,56 +81,80 @@ Registry<Dataset>& datasets() {
                                     {"idx", read_idx},
                                     {"image_folder", read_image_folder},
                                     {"numpy", read_numpy},
-                                    {"paired_folders", read_paired_folders}};
+                                    {"paired_folders", read_paired_folders},
+                                    {"tokens", read_tokens}};
   return registry;
 }
 
-std::vector<int64_t> Split::order(int64_t epoch) const {
-  if (!shuffle) return indices;
-  std::vector<int64_t> shuffled = Random(Purpose::kOrder, {seed, epoch}).permutation(size());
-  for (int64_t& position : shuffled) position = indices[position];
-  return shuffled;
-}
-
-Batch Split::load(std::span<const int64_t> samples, int64_t epoch) const {
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  Column inputs(*this, samples, "input");
-  Column targets(*this, samples, "target");
-  for (const int64_t index : samples) {
-    Sample sample = dataset->get(index);
-    std::optional<Image> input = as_image(sample.input);
-    std::optional<Image> target = as_image(sample.target);
-    if (!transforms.empty()) {
-      if (!input) {
-        throw UsageError("transforms need CHW images, but the input is {}", sample.input.describe());
-      }
-      const bool label = sample.target.is_tensor() && sample.target.tensor().dim() < 2;
-      const bool spatial = !label && !target;
-      Scene scene{std::move(*input), std::move(target), spatial};
-      Random random(Purpose::kAugmentation, {seed, epoch, index});
-      for (const auto& transform : transforms) transform->apply(scene, random);
-      input = std::move(scene.input);
-      target = std::move(scene.target);
-    }
-    inputs.add(input, std::move(sample.input));
-    targets.add(target, std::move(sample.target));
+bool scales_target_images(const Options& options, int64_t count,
+                          const std::function<Tensor(int64_t)>& image) {
+  constexpr int kLargestLabel = 31;  // No picture is that dark throughout.
+  if (options.has(kScaleTargetsKey)) return options.flag(kScaleTargetsKey, true);
+  int largest = 0;
+  for (int64_t index = 0; index < count && largest <= kLargestLabel; ++index) {
+    const Tensor values = image(index);
+    largest = values.scalar_type() == at::kByte ? std::max(largest, values.max().item<int>()) : 255;
   }
-  return {inputs.finish(), targets.finish(), std::ssize(samples)};
+  if (largest <= kLargestLabel) {
+    options.refuse(
+        kScaleTargetsKey,
+        fmt::format("the targets are bytes of at most {}. Set this to false if they are masks, to keep "
+                    "their values, or to true if they are pictures, to divide them by 255",
+                    largest));
+  }
+  return true;
 }
 
-Data Data::read(const Options& options, int64_t seed, bool channels_last) {
-  const auto part = [&](const std::string& key) {
-    return options.has("root") ? options.section(key).within(options.path("root")) : options.section(key);
-  };
-  const Options train = part("train");
+Options Data::section(const Options& options, const std::string& part) {
+  return options.has("root") ? options.section(part).within(options.path("root")) : options.section(part);
+}
+
+Data Data::read(const Options& options, int64_t seed, bool channels_last, Parts parts) {
+  const Options train = section(options, "train");
   Data data{.train = {.shuffle = train.flag("shuffle", true), .channels_last = channels_last, .seed = seed},
             .drop_last = train.flag("drop_last", false),
             .prefetch = static_cast<int>(options.integer("prefetch", 2, {1, 64}))};
   if (options.has("threads")) data.threads = options.integer("threads", kRequired, {0, 256});
+  const bool held_out = options.has("eval") && section(options, "eval").has("split");
   read_transforms(train, data.train);
-  read_samples(train, data.train);
-  if (options.has("eval")) data.eval = read_eval(part("eval"), data.train);
+  parts.train || (parts.eval && held_out) ? read_samples(train, data.train) : train.abandon();
+
+  for (const auto& [part, split, opens] :
+       {std::tuple("eval", &data.eval, parts.eval), std::tuple("test", &data.test, parts.test)}) {
+    if (!options.has(part)) continue;
+    const Options scored = section(options, part);
+    *split = read_scored(scored, data.train);
+    if (!opens) {
+      scored.abandon();
+    } else if (split == &data.eval && held_out) {
+      hold_out(scored, data.train, **split);
+    } else {
+      read_samples(scored, **split);
+    }
+  }
+
+  data.classes = options.texts("classes");
+  if (data.train.size > 0 && !data.train.dataset->classes().empty()) {
+    if (!data.classes.empty()) options.refuse("classes", "the training data names its classes itself");
+    data.use_classes(options, data.train.dataset->classes());
+  }
   return data;
+}
+
+void Data::use_classes(const Options& options, std::vector<std::string> names) {
+  classes = std::move(names);
+  for (const auto& [part, split] : {std::pair("eval", &eval), std::pair("test", &test)}) {
+    if (!*split || (*split)->size == 0) continue;
+    section(options, part).attempt([&dataset = *(*split)->dataset, this] {
+      dataset.number_classes(classes);
+    });
+  }
+}
+
+void Data::expect_tokens() const {
+  for (const Split* split : {&train, eval ? &*eval : nullptr, test ? &*test : nullptr}) {
+    if (split != nullptr && split->dataset) split->dataset->expect_tokens();
+  }
 }
 
 }  // namespace dtrain::engine

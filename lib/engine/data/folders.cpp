@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -10,9 +11,11 @@
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
-#include "dtrain/engine/config/job_file.hpp"
+#include "dtrain/engine/config/identity.hpp"
 #include "dtrain/engine/core/bytes.hpp"
-#include "dtrain/engine/data/image.hpp"
+#include "dtrain/engine/core/fingerprint.hpp"
+#include "dtrain/engine/data/image_file.hpp"
+#include "dtrain/engine/data/inputs.hpp"
 #include "readers.hpp"
 
 namespace dtrain::engine {
@@ -38,12 +41,11 @@ std::vector<std::string> list_images(const fs::path& folder, const Options& opti
   std::vector<std::string> names;
   std::vector<std::string> unread;
   for (; entry != fs::end(entry); ++entry) {
-    const std::string suffix = to_lower(entry->path().extension().native());
     if (is_hidden(entry->path())) {
       entry.disable_recursion_pending();
-    } else if ((suffix == ".jpg" || suffix == ".jpeg" || suffix == ".png") && !entry->is_directory()) {
+    } else if (has_image_suffix(entry->path()) && !entry->is_directory()) {
       names.push_back(entry->path().native().substr(prefix));
-    } else if (kOtherPictures.contains(suffix)) {
+    } else if (kOtherPictures.contains(to_lower(entry->path().extension().native()))) {
       unread.push_back(entry->path());
     }
     if (entry.depth() > kDeepest) {
@@ -57,12 +59,19 @@ std::vector<std::string> list_images(const fs::path& folder, const Options& opti
   return names;
 }
 
-std::string fingerprint(const std::vector<std::string>& names) {
+/// The names count, since they give the labels and the order.
+std::string fingerprint(const fs::path& folder, const std::vector<std::string>& names) {
+  std::string text = fingerprint_files(folder, names, check_image_format);
+  for (const std::string& name : names) text.append(name) += '\0';
+  return checksum(text);
+}
+
+// These two are how job.json's format 2 knew a folder.
+
+std::string fingerprint_names(const std::vector<std::string>& names) {
   return checksum(std::vector<std::string_view>(names.begin(), names.end()));
 }
 
-/// Tells folders with the same names apart by the sizes and first bytes of evenly spaced files, since looking
-/// at each of a million would hold up every start.
 std::string sample_contents(const fs::path& folder, const std::vector<std::string>& names) {
   constexpr size_t kMostFiles = 1024;
   constexpr size_t kBytes = 16 << 10;
@@ -80,11 +89,14 @@ int read_channels(const Options& options) {
   return options.choice("channels", "3", {"1", "3"}) == "1" ? 1 : 3;
 }
 
-Tensor load_image(const fs::path& path, int channels) {
+/// As bytes, or from 16 bits as floats in [0, 1]. Unless `scaled`, as floats with the file's own values.
+Tensor load_image(const fs::path& path, int channels, bool scaled = true) {
   const Bitmap bitmap = decode_image(path, channels);
-  return at::from_blob(
+  Tensor image = at::from_blob(
       bitmap.pixels.get(), {channels, bitmap.height, bitmap.width}, {1, bitmap.width * channels, channels},
-      [bitmap](void*) {}, at::kByte);
+      [bitmap](void*) {}, bitmap.deep ? at::kUInt16 : at::kByte);
+  if (!scaled) return image.to(at::kFloat);
+  return bitmap.deep ? image.to(at::kFloat).div_(65535) : image;
 }
 
 class ImageFolder : public Dataset {
@@ -98,8 +110,6 @@ class ImageFolder : public Dataset {
     for (const std::string& name : names_) labels_[class_of(name)] = 0;
     for (const auto& entry : labels_) classes_.push_back(entry.first);
     number_classes(classes_);
-    options.identify("root", fingerprint(names_));
-    options.identify(kSampledFilesKey, sample_contents(root_, names_));
   }
 
   int64_t size() const override { return std::ssize(names_); }
@@ -115,12 +125,20 @@ class ImageFolder : public Dataset {
   std::vector<std::string> classes() const override { return classes_; }
 
   void number_classes(const std::vector<std::string>& classes) override {
+    std::map<std::string_view, int64_t> known;
+    for (int64_t label = 0; label < std::ssize(classes); ++label) known[classes[label]] = label;
     for (auto& [name, label] : labels_) {
-      label = std::ranges::lower_bound(classes, name) - classes.begin();
-      if (label == std::ssize(classes) || classes[label] != name) {
+      if (!known.contains(name)) {
         throw UsageError("{} has the class {:?}, which the training data lacks", root_.native(), name);
       }
+      label = known[name];
     }
+  }
+
+  Settings fingerprints() const override { return {{"root", fingerprint(root_, names_)}}; }
+
+  Settings sampled_fingerprints() const override {
+    return {{"root", fingerprint_names(names_)}, {kSampledFilesKey, sample_contents(root_, names_)}};
   }
 
  private:
@@ -139,6 +157,7 @@ class PairedFolders : public Dataset {
       : channels_(read_channels(options)),
         inputs_(options.path("inputs")),
         targets_(options.path("targets")) {
+    options.has(kScaleTargetsKey);
     if (inputs_.empty() || targets_.empty()) return;
     auto targets = by_stem(targets_, options);
     for (auto& [stem, name] : by_stem(inputs_, options)) {
@@ -148,19 +167,30 @@ class PairedFolders : public Dataset {
       target_names_.push_back(std::move(partner.mapped()));
     }
     if (!targets.empty()) refuse_single(targets_ / targets.begin()->second, inputs_);
-    options.identify("inputs", fingerprint(input_names_));
-    options.identify(kSampledFilesKey,
-                     sample_contents(inputs_, input_names_) + sample_contents(targets_, target_names_));
+    scaled_ = scales_target_images(options, std::ssize(target_names_), [&](int64_t index) {
+      return load_image(targets_ / target_names_[index], channels_);
+    });
   }
 
   int64_t size() const override { return std::ssize(input_names_); }
 
   Sample get(int64_t index) const override {
     return {load_image(inputs_ / input_names_[index], channels_),
-            load_image(targets_ / target_names_[index], channels_)};
+            load_image(targets_ / target_names_[index], channels_, scaled_)};
   }
 
   std::string describe(int64_t index) const override { return inputs_ / input_names_[index]; }
+
+  Settings fingerprints() const override {
+    return {{"inputs", fingerprint(inputs_, input_names_)},
+            {"targets", fingerprint(targets_, target_names_)}};
+  }
+
+  Settings sampled_fingerprints() const override {
+    return {{"inputs", fingerprint_names(input_names_)},
+            {kSampledFilesKey,
+             sample_contents(inputs_, input_names_) + sample_contents(targets_, target_names_)}};
+  }
 
  private:
   static std::map<std::string, std::string> by_stem(const fs::path& folder, const Options& options) {
@@ -181,12 +211,37 @@ class PairedFolders : public Dataset {
   fs::path targets_;
   std::vector<std::string> input_names_;
   std::vector<std::string> target_names_;
+  bool scaled_ = true;
+};
+
+class Images : public Dataset {
+ public:
+  Images(std::vector<fs::path> paths, int channels) : paths_(std::move(paths)), channels_(channels) {}
+
+  int64_t size() const override { return std::ssize(paths_); }
+
+  Sample get(int64_t index) const override {
+    return {load_image(paths_[index], channels_), at::scalar_tensor(index, at::kLong)};
+  }
+
+  std::string describe(int64_t index) const override { return paths_[index]; }
+
+ private:
+  std::vector<fs::path> paths_;
+  int channels_;
 };
 
 }  // namespace
 
 std::shared_ptr<Dataset> read_image_folder(const Options& options) {
   return std::make_shared<ImageFolder>(options);
+}
+
+std::shared_ptr<Dataset> open_image_inputs(const fs::path& path, const Options& like, int channels) {
+  if (!is_directory(path)) return std::make_shared<Images>(std::vector{path}, channels);
+  std::vector<fs::path> paths;
+  for (const std::string& name : list_images(path, like)) paths.push_back(path / name);
+  return std::make_shared<Images>(std::move(paths), channels);
 }
 
 std::shared_ptr<Dataset> read_paired_folders(const Options& options) {

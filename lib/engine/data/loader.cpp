@@ -2,16 +2,20 @@
 
 namespace dtrain::engine {
 
-Loader::Loader(const Split& split, const Settings& settings, int64_t first, int64_t end)
-    : split_(split), settings_(settings), planned_(first), end_(end) {
+Loader::Loader(const Split& split, const Settings& settings, int64_t end)
+    : split_(split), settings_(settings), end_(end) {
   for (int i = 0; i < settings.threads; ++i) {
     threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
   }
 }
 
-std::vector<Batch> Loader::next() {
+std::vector<Batch> Loader::batches(int64_t step) {
+  if (step != planned_ - std::ssize(steps_)) {
+    steps_.clear();
+    planned_ = step;
+  }
   const int64_t ahead = divide_up(settings_.threads * settings_.prefetch, settings_.batching.rounds(0));
-  while (planned_ < end_ && std::ssize(steps_) <= ahead) plan_step();
+  while (steps_.empty() || (planned_ < end_ && std::ssize(steps_) <= ahead)) plan_step();
   std::vector<std::future<Upload>> rounds = std::move(steps_.front());
   steps_.pop_front();
   std::vector<Batch> batches;
@@ -28,9 +32,10 @@ void Loader::plan_step() {
   auto& rounds = steps_.emplace_back();
   for (int64_t round = 0; round < batching.rounds(step); ++round) {
     const Share share = batching.share(step, round, settings_.rank);
-    const auto first = order_.begin() + (share.count > 0 ? share.begin : share.begin - 1);
-    auto load = [this, epoch, share,
-                 samples = std::vector(first, first + std::max<int64_t>(share.count, 1))] {
+    std::vector<int64_t> samples(std::max<int64_t>(share.count, 1));
+    int64_t position = share.count > 0 ? share.begin : share.begin - 1;
+    for (int64_t& index : samples) index = order_(position++);
+    auto load = [this, epoch, share, samples = std::move(samples)] {
       Batch batch = split_.load(samples, epoch);
       batch.samples = share.count;
       return Upload(batch, settings_.device);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include <fmt/ranges.h>
+
 namespace dtrain::engine {
 namespace {
 
@@ -10,6 +12,13 @@ constexpr Range kSide{1, 1 << 15};
 
 /// Rounds halves to even, as Python does.
 int64_t rounded(double value) { return std::llrint(value); }
+
+void crop_centre(Scene& scene, Options::Pair size) {
+  const auto start = [](int64_t spare) {
+    return spare < 0 ? spare / 2 : rounded(static_cast<double>(spare) / 2);
+  };
+  scene.crop({start(scene.input.height - size[0]), start(scene.input.width - size[1]), size[0], size[1]});
+}
 
 class Normalize : public Transform {
  public:
@@ -28,7 +37,15 @@ class Normalize : public Transform {
     }
   }
 
+  std::string describe_value_change() const override {
+    return fmt::format("Normalize(mean {}, std {})", shortest(mean_), shortest(std_));
+  }
+
  private:
+  static std::vector<double> shortest(const std::vector<double>& values) {
+    return std::ranges::count(values, values[0]) == std::ssize(values) ? std::vector{values[0]} : values;
+  }
+
   double for_channel(const std::vector<double>& values, int64_t channel, const Image& image) const {
     if (values.size() == 1) return values[0];
     if (std::ssize(values) == image.channels) return values[channel];
@@ -58,6 +75,10 @@ class RandomHorizontalFlip : public Transform {
     if (random.between(0, 1) < chance_) scene.flip();
   }
 
+  void apply_without_chance(Scene& scene) const override {
+    if (chance_ == 1) scene.flip();
+  }
+
  private:
   double chance_;
 };
@@ -81,6 +102,8 @@ class RandomCrop : public Transform {
         {random.below(spare_rows + 1) - down, random.below(spare_columns + 1) - across, size_[0], size_[1]});
   }
 
+  void apply_without_chance(Scene& scene) const override { crop_centre(scene, size_); }
+
  private:
   Options::Pair size_;
   Options::Pair padding_;
@@ -91,13 +114,7 @@ class CenterCrop : public Transform {
  public:
   explicit CenterCrop(const Options& options) : size_(options.pair("size", kRequired, kSide)) {}
 
-  void apply(Scene& scene, Random&) const override {
-    const auto start = [](int64_t spare) {
-      return spare < 0 ? spare / 2 : rounded(static_cast<double>(spare) / 2);
-    };
-    scene.crop(
-        {start(scene.input.height - size_[0]), start(scene.input.width - size_[1]), size_[0], size_[1]});
-  }
+  void apply(Scene& scene, Random&) const override { crop_centre(scene, size_); }
 
  private:
   Options::Pair size_;
@@ -132,6 +149,15 @@ class RandomResizedCrop : public Transform {
 
   void apply(Scene& scene, Random& random) const override {
     scene.crop(choose(scene.input.height, scene.input.width, random));
+    scene.resize(size_[0], size_[1]);
+  }
+
+  /// The largest middle part that has the shape of `size`.
+  void apply_without_chance(Scene& scene) const override {
+    const int64_t rows = scene.input.height;
+    const int64_t columns = scene.input.width;
+    crop_centre(scene, {std::clamp<int64_t>(columns * size_[0] / size_[1], 1, rows),
+                        std::clamp<int64_t>(rows * size_[1] / size_[0], 1, columns)});
     scene.resize(size_[0], size_[1]);
   }
 

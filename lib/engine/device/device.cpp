@@ -1,7 +1,5 @@
 #include "dtrain/engine/device/device.hpp"
 
-#include <malloc.h>
-
 #include <mutex>
 
 #include <ATen/Context.h>
@@ -18,12 +16,6 @@ c10::Stream current_stream(at::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-// Each step frees what the next allocates again. By default glibc would hand those pages back in between.
-void keep_freed_pages() {
-  ::mallopt(M_MMAP_MAX, 0);
-  ::mallopt(M_TRIM_THRESHOLD, -1);
-}
-
 }  // namespace
 
 at::Device device_for(int local_rank, int gpus) {
@@ -36,11 +28,7 @@ at::Device device_for(int local_rank, int gpus) {
 }
 
 void use_device(at::Device device) {
-  if (device.is_cpu()) {
-    keep_freed_pages();
-  } else {
-    c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
-  }
+  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
 }
 
 void seed_device(at::Device device, uint64_t seed) {

@@ -50,8 +50,9 @@ void Console::show_step(const Row& row, int64_t samples, bool logged) {
   }
 }
 
-void Console::show_evaluation(const Row& row) {
-  say(fmt::format("epoch {}/{}  eval {}", row.epoch + 1, total_epochs_, row.eval->describe()));
+void Console::show_evaluation(const Row& row, bool with_step) {
+  const std::string step = with_step ? fmt::format("  step {}/{}", row.step, total_steps_) : "";
+  say(fmt::format("epoch {}/{}{}  eval {}", row.epoch + 1, total_epochs_, step, row.eval->describe()));
 }
 
 std::string Console::figures(const Row& row) const {

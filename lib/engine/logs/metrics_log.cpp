@@ -2,6 +2,7 @@
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/json.hpp"
+#include "dtrain/common/text.hpp"
 #include "tensorboard.hpp"
 
 namespace dtrain::engine {
@@ -13,17 +14,18 @@ constexpr const char* kFileName = "metrics.jsonl";
 
 std::string line_of(const Row& row) { return dump_json(Json(row)) + '\n'; }
 
-bool comes_before(std::string_view line, const Row& row) try {
-  return Json::parse(line).get<Row>().comes_before(row);
+std::optional<Row> row_on(std::string_view line) try {
+  return Json::parse(line).get<Row>();
 } catch (const Json::exception&) {
-  return false;
+  return std::nullopt;
 }
 
 /// Drops lines from the end until the last is whole, and older than `row`.
 void cut_back(std::string& log, const Row& row) {
   while (!log.empty()) {
     const size_t start = log.size() > 1 ? log.rfind('\n', log.size() - 2) + 1 : 0;
-    if (log.back() == '\n' && comes_before(std::string_view(log).substr(start), row)) return;
+    const auto last = row_on(std::string_view(log).substr(start));
+    if (log.back() == '\n' && last && last->comes_before(row)) return;
     log.resize(start);
   }
 }
@@ -53,15 +55,22 @@ MetricsLog::MetricsLog(const OutputFolder& folder, const std::vector<Row>& lates
   events_ = folder.write(tensorboard::file_name(), events, Survives::kProcessDeath);
 }
 
+std::vector<Row> MetricsLog::evaluations(const OutputFolder& folder) {
+  const std::string log = read_file(folder.path() / kFileName).value_or("");
+  std::vector<Row> rows;
+  for (const std::string_view line : split(log, '\n')) {
+    if (const auto row = contains(line, "eval") ? row_on(line) : std::nullopt) rows.push_back(*row);
+  }
+  return rows;
+}
+
 void MetricsLog::add(const Row& row) {
   append(lines_, line_of(row));
   if (events_) append(events_, tensorboard::event(row));
 }
 
 void MetricsLog::append(const UniqueFd& file, std::string_view bytes) const {
-  if (!write_all(file.get(), bytes)) {
-    throw Error("cannot write the metrics in {}: {}", folder_.path().native(), error_text());
-  }
+  if (!write_all(file.get(), bytes)) throw_write_error(errno, "the metrics in " + folder_.path().native());
 }
 
 }  // namespace dtrain::engine

@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include <fmt/format.h>
-
 #include "dtrain/common/json.hpp"
 
 namespace dtrain::engine {
@@ -17,17 +15,10 @@ double number_at(const Json& json, const char* key) {
 
 }  // namespace
 
-std::string Evaluation::describe() const {
-  const std::string score = accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *accuracy) : "";
-  return fmt::format("loss {:.4g}{} on {} samples", loss, score, samples);
-}
-
 void to_json(Json& json, const Row& row) {
   json = {{"step", row.step}, {"epoch", row.epoch}, {"time", row.time}};
   if (row.eval) {
-    json["eval"]["loss"] = row.eval->loss;
-    if (row.eval->accuracy) json["eval"]["accuracy"] = *row.eval->accuracy;
-    json["eval"]["samples"] = row.eval->samples;
+    json["eval"] = *row.eval;
     return;
   }
   json["loss"] = row.loss;
@@ -39,8 +30,7 @@ void to_json(Json& json, const Row& row) {
 void from_json(const Json& json, Row& row) {
   row = {.step = json.at("step"), .epoch = json.at("epoch"), .time = json.at("time")};
   if (json.contains("eval")) {
-    const Json& eval = json["eval"];
-    row.eval = {number_at(eval, "loss"), eval.value("accuracy", std::optional<double>()), eval.at("samples")};
+    row.eval = json["eval"].get<Evaluation>();
     return;
   }
   row.loss = number_at(json, "loss");

@@ -1,1 +1,1 @@
-dtrain_module(losses SOURCES catalogue.cpp objective.cpp USES models)
+dtrain_module(losses SOURCES catalogue.cpp metrics.cpp objective.cpp task.cpp USES device models)

@@ -16,50 +16,63 @@ Tensor matching_target(const Operands& operands) {
   return target;
 }
 
-Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const std::optional<Tensor>& weights = {},
-                     int64_t reduction = at::Reduction::Mean, int64_t ignored = kNoLabel,
-                     double smoothing = 0) try {
-  TORCH_CHECK(!labels.is_floating_point() || labels.dim() != logits.dim() - 1,
+Task read_classes(const Options& options) {
+  Task task{.kind = Task::Kind::kClasses};
+  // With 1 as the default here, the settings hold only an axis that is not PyTorch's.
+  if (options.has("class_axis")) task.class_axis = options.integer("class_axis", 1, {-8, 8});
+  return task;
+}
+
+Tensor cross_entropy(const Operands& operands, const Tensor& target,
+                     const std::optional<Tensor>& weights = {}, int64_t reduction = at::Reduction::Mean,
+                     double smoothing = 0) {
+  const Task& task = operands.task;
+  const Tensor& scores = operands.input.tensor();
+  const bool soft = target.is_floating_point();
+  TORCH_CHECK(!soft || target.dim() != scores.dim() - 1,
               "class labels must be whole numbers; save them as int64");
-  // LibTorch takes no other ignore_index with probabilities for labels.
-  return at::cross_entropy_loss(logits, labels, weights, reduction,
-                                labels.is_floating_point() ? -100 : ignored, smoothing);
-} catch (const c10::IndexError& error) {
-  throw UsageError("a label does not fit the model's {} classes, which count from 0: {}", logits.size(1),
-                   error.what_without_backtrace());
+  TORCH_CHECK(!soft || !task.ignored_label, "ignore_index needs labels that are whole numbers");
+  try {
+    // LibTorch takes no other ignore_index with probabilities for labels.
+    return at::cross_entropy_loss(task.arrange_scores(scores), task.arrange_target(target, scores), weights,
+                                  reduction, soft ? -100 : task.ignored_label.value_or(kNoLabel), smoothing);
+  } catch (const c10::IndexError& error) {
+    throw UsageError("a label does not fit the model's {} classes, which count from 0: {}",
+                     scores.size(*task.class_axis), error.what_without_backtrace());
+  }
 }
 
 class CrossEntropy : public Loss {
  public:
   explicit CrossEntropy(const Options& options)
-      : smoothing_(options.number("label_smoothing", 0, kFraction)),
-        ignored_(options.has("ignore_index") ? options.integer("ignore_index", kRequired, kAnyNumber)
-                                             : kNoLabel) {
+      : task_(read_classes(options)), smoothing_(options.number("label_smoothing", 0, kFraction)) {
+    if (options.has("ignore_index"))
+      task_.ignored_label = options.integer("ignore_index", kRequired, kAnyNumber);
     options.choice("reduction", "mean", {"mean"});
     if (options.has("weight")) weights_ = at::tensor(options.numbers("weight")).to(at::kFloat);
   }
 
   Tensor forward(const Operands& operands) const override {
-    const Tensor& logits = operands.input.tensor();
     const Tensor& labels = operands.target.tensor();
-    if (!uneven(labels)) {
-      return cross_entropy(logits, labels, weights_on(logits), at::Reduction::Mean, ignored_, smoothing_);
-    }
-    return cross_entropy(logits, labels, weights_on(logits), at::Reduction::Sum, ignored_, smoothing_) /
-           logits.size(0);
+    if (!uneven(labels))
+      return cross_entropy(operands, labels, weights_on(labels), at::Reduction::Mean, smoothing_);
+    return cross_entropy(operands, labels, weights_on(labels), at::Reduction::Sum, smoothing_) /
+           labels.size(0);
   }
 
   std::optional<Tensor> count(const Tree& labels) const override {
     if (!labels.is_tensor() || !uneven(labels.tensor())) return std::nullopt;
-    const Tensor counted = labels.tensor() != ignored_;
+    const Tensor counted = task_.counted(labels.tensor());
     const auto weights = weights_on(counted);
     if (!weights) return counted.sum(at::kFloat);
     return (weights->take(labels.tensor().clamp(0, weights->numel() - 1)) * counted).sum();
   }
 
+  Task task() const override { return task_; }
+
  private:
   bool uneven(const Tensor& labels) const {
-    return !labels.is_floating_point() && (weights_ || ignored_ != kNoLabel);
+    return !labels.is_floating_point() && (weights_ || task_.ignored_label);
   }
 
   std::optional<Tensor> weights_on(const Tensor& neighbour) const {
@@ -67,12 +80,13 @@ class CrossEntropy : public Loss {
     return weights_;
   }
 
+  Task task_;
   double smoothing_;
-  int64_t ignored_;
   mutable std::optional<Tensor> weights_;  ///< Moves to the device on first use.
 };
 
-template <Tensor (*Distance)(const Tensor&, const Tensor&, int64_t)>
+template <Tensor (*Distance)(const Tensor&, const Tensor&, int64_t),
+          Task::Kind Kind = Task::Kind::kRegression>
 class Elementwise : public Loss {
  public:
   explicit Elementwise(const Options& options) { options.choice("reduction", "mean", {"mean"}); }
@@ -80,6 +94,8 @@ class Elementwise : public Loss {
   Tensor forward(const Operands& operands) const override {
     return Distance(operands.input.tensor(), matching_target(operands), at::Reduction::Mean);
   }
+
+  Task task() const override { return {.kind = Kind}; }
 };
 
 Tensor binary_cross_entropy(const Tensor& logits, const Tensor& target, int64_t reduction) {
@@ -90,22 +106,27 @@ Tensor binary_cross_entropy(const Tensor& logits, const Tensor& target, int64_t 
 class KnowledgeDistillation : public Loss {
  public:
   explicit KnowledgeDistillation(const Options& options)
-      : temperature_(options.number("temperature", kRequired, kPositive)),
+      : task_(read_classes(options)),
+        temperature_(options.number("temperature", kRequired, kPositive)),
         alpha_(options.number("alpha", 0, kFraction)),
         beta_(options.number("beta", 1 - alpha_)) {}
 
   Tensor forward(const Operands& operands) const override {
-    const Tensor& logits = operands.input.tensor();
-    const Tensor student = (logits / temperature_).log_softmax(1);
-    const Tensor teacher = (matching_target(operands) / temperature_).log_softmax(1);
+    const auto softened = [&](const Tensor& logits) {
+      return (operands.task.arrange_scores(logits) / temperature_).log_softmax(1);
+    };
+    const Tensor student = softened(operands.input.tensor());
+    const Tensor teacher = softened(matching_target(operands));
     const Tensor soft =
         (teacher.exp() * (teacher - student)).sum(1).mean() * (beta_ * temperature_ * temperature_);
-    return alpha_ == 0 ? soft : soft + alpha_ * cross_entropy(logits, operands.labels.tensor());
+    return alpha_ == 0 ? soft : soft + alpha_ * cross_entropy(operands, operands.labels.tensor());
   }
 
   std::string default_target() const override { return "teacher"; }
+  Task task() const override { return task_; }
 
  private:
+  Task task_;
   double temperature_;
   double alpha_;
   double beta_;
@@ -142,7 +163,7 @@ Registry<Loss>& losses() {
   using Losses = Registry<Loss>;
   static Losses registry{
       {"CrossEntropyLoss", Losses::construct<CrossEntropy>},
-      {"BCEWithLogitsLoss", Losses::construct<Elementwise<binary_cross_entropy>>},
+      {"BCEWithLogitsLoss", Losses::construct<Elementwise<binary_cross_entropy, Task::Kind::kBinary>>},
       {"MSELoss", Losses::construct<Elementwise<at::mse_loss>>},
       {"L1Loss", Losses::construct<Elementwise<at::l1_loss>>},
       {"KDLoss", Losses::construct<KnowledgeDistillation>},

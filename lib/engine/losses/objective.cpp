@@ -2,31 +2,15 @@
 
 #include <algorithm>
 
-#include <ATen/autocast_mode.h>
 #include <fmt/ranges.h>
 
 #include "dtrain/common/suggestions.hpp"
+#include "dtrain/engine/device/autocast.hpp"
 
 namespace dtrain::engine {
 namespace {
 
 constexpr std::string_view kInputSuffix = ":input";
-
-class Autocast {
- public:
-  Autocast(at::DeviceType device, at::ScalarType precision) : device_(device) {
-    if (precision == at::kFloat) return;
-    at::autocast::set_autocast_dtype(device, precision);
-    at::autocast::set_autocast_cache_enabled(false);  // A weight is cast once a pass anyway.
-    at::autocast::set_autocast_enabled(device, true);
-  }
-  Autocast(const Autocast&) = delete;
-  Autocast& operator=(const Autocast&) = delete;
-  ~Autocast() { at::autocast::set_autocast_enabled(device_, false); }
-
- private:
-  at::DeviceType device_;
-};
 
 Tree in_fp32(const Tree& tree) {
   return tree.transform(
@@ -37,6 +21,10 @@ at::Device device_of(const Batch& batch) {
   return Tree(Tree::List{batch.input, batch.target}).leaves().at(0).device();
 }
 
+bool holds_whole_numbers(const Tree& tree) {
+  return tree.is_tensor() && tree.tensor().scalar_type() == at::kLong;
+}
+
 }  // namespace
 
 Objective::Objective(const Options& parent, std::shared_ptr<Model> model, std::shared_ptr<Model> teacher)
@@ -44,10 +32,9 @@ Objective::Objective(const Options& parent, std::shared_ptr<Model> model, std::s
   const auto sections = parent.sections("loss");
   if (sections.empty()) parent.refuse("loss", "this key is required");
   for (const Options& options : sections) {
-    Term term{
-        .loss = losses().make(options), .factor = options.number("factor", 1), .where = options.where()};
+    Term term{.options = options, .loss = losses().make(options), .factor = options.number("factor", 1)};
     if (!term.loss) continue;
-    term.type = options.peek("type");
+    term.task = term.loss->task();
     term.input = read_source(options, "input", "model");
     term.target = read_source(options, "target", term.loss->default_target());
     if (!term.input.path.starts_with("model")) {
@@ -90,22 +77,88 @@ bool Objective::uses_teacher() const {
                              [](const Term& term) { return term.target.path.starts_with("teacher"); });
 }
 
-Objective::Result Objective::operator()(const Batch& batch, at::ScalarType precision) const {
-  Values values{{"inputs", batch.input}, {"labels", batch.target}};
-  {
-    const Autocast autocast(device_of(batch).type(), precision);
-    if (uses_teacher()) {
-      const at::NoGradGuard no_grad;
-      values["teacher"] = (*teacher_)(batch.input);
-    }
-    values["model"] = (*model_)(batch.input);
+void Objective::fit(const Batch& batch, bool token_sequence) try {
+  const at::NoGradGuard no_grad;
+  const Values values = run_models(batch, at::kFloat);
+  for (Term& term : terms_) {
+    fit_term(term, values, token_sequence);
+    evaluate(term, values);
   }
+  choose_metrics(values, token_sequence);
+} catch (const Error& error) {
+  throw UsageError("{}", error.what());
+}
+
+void Objective::fit_term(Term& term, const Values& values, bool token_sequence) {
+  const Tree input = fetch(term.input, values);
+  const Tree target = fetch(term.target, values);
+  if (!term.target.is_data() && term.loss->count(target)) {
+    throw UsageError(
+        "{}: the loss weights or ignores labels, so they must come from the data: labels or inputs",
+        term.options.where("target"));
+  }
+  if (term.task.kind == Task::Kind::kBinary && term.target.is_data() && target.is_tensor() &&
+      target.tensor().max().item<double>() >= 2) {
+    throw UsageError(
+        "{}: its targets should be from 0 to 1, and one is {}. For bytes, set scale_targets: true",
+        term.options.where(), target.tensor().max().item<double>());
+  }
+  if (term.task.kind != Task::Kind::kClasses || !input.is_tensor()) return;
+  const AxisClues clues{
+      {target, values.at("labels"), values.at("inputs")}, values.at("inputs"), token_sequence};
+  const int64_t axis = settle_class_axis(term.options.where(), term.task.class_axis, input.tensor(), clues);
+  if (axis != term.task.class_axis.value_or(1)) term.options.identify("class_axis", std::to_string(axis));
+  term.task.class_axis = axis;
+}
+
+/// They follow the first loss that compares the model's output with the data, or else an inner module's.
+/// Where none does, as in distillation, an output that has a score for each class of the labels still has an
+/// accuracy.
+void Objective::choose_metrics(const Values& values, bool token_sequence) {
+  const bool tokens = token_sequence || holds_whole_numbers(values.at("inputs"));
+  const auto choose = [&](const Task& task, const Source& output, const Source& target) {
+    if (!metrics_.names().empty()) return;
+    metrics_ = {task, fetch(output, values), fetch(target, values), tokens};
+    scored_output_ = output;
+    scored_target_ = target;
+  };
+  for (const bool inner : {false, true}) {
+    for (const Term& term : terms_) {
+      if (term.target.is_data() && (term.input.tap != nullptr) == inner)
+        choose(term.task, term.input, term.target);
+    }
+  }
+  for (const Term& term : terms_) {
+    if (term.task.kind == Task::Kind::kClasses && term.input.tap == nullptr)
+      choose(term.task, term.input, {"labels"});
+  }
+  const Tree& output = values.at("model");
+  const AxisClues clues{{values.at("labels")}, values.at("inputs"), token_sequence};
+  if (const auto axis = output.is_tensor() ? find_class_axis(output.tensor(), clues) : std::nullopt) {
+    choose({.kind = Task::Kind::kClasses, .class_axis = axis}, {"model"}, {"labels"});
+  }
+}
+
+Objective::Values Objective::run_models(const Batch& batch, at::ScalarType precision) const {
+  Values values{{"inputs", batch.input}, {"labels", batch.target}};
+  const Autocast autocast(device_of(batch).type(), precision);
+  if (uses_teacher()) {
+    const at::NoGradGuard no_grad;
+    values["teacher"] = (*teacher_)(batch.input);
+  }
+  values["model"] = (*model_)(batch.input);
+  return values;
+}
+
+Objective::Result Objective::operator()(const Batch& batch, at::ScalarType precision) const {
+  const Values values = run_models(batch, precision);
   std::vector<Tensor> sums;
   sums.reserve(terms_.size());
   for (const Term& term : terms_) {
     sums.push_back(evaluate(term, values) * (term.factor * static_cast<double>(batch.samples)));
   }
-  return {values["model"], at::stack(sums)};
+  if (model_->is_training() || metrics_.names().empty()) return {at::stack(sums)};
+  return {at::stack(sums), fetch(scored_output_, values), fetch(scored_target_, values)};
 }
 
 Tree Objective::fetch(const Source& source, const Values& values) {
@@ -116,13 +169,14 @@ Tree Objective::fetch(const Source& source, const Values& values) {
 }
 
 Tensor Objective::evaluate(const Term& term, const Values& values) {
-  const Operands operands{fetch(term.input, values), fetch(term.target, values), values.at("labels")};
+  const Operands operands{fetch(term.input, values), fetch(term.target, values), values.at("labels"),
+                          term.task};
   try {
     Tensor value = term.loss->forward(operands);
     TORCH_CHECK(value.dim() == 0, "the loss must be a single number");
     return value;
   } catch (const c10::Error& error) {
-    throw Error("{}: cannot compare {} with {}: {}", term.where, operands.input.describe(),
+    throw Error("{}: cannot compare {} with {}: {}", term.options.where(), operands.input.describe(),
                 operands.target.describe(), error.what_without_backtrace());
   }
 }
@@ -130,7 +184,9 @@ Tensor Objective::evaluate(const Term& term, const Values& values) {
 std::optional<Tensor> Objective::counts(const Batch& batch) const {
   std::optional<Tensor> result;
   for (int64_t i = 0; i < terms(); ++i) {
-    const auto count = terms_[i].target.path == "labels" ? terms_[i].loss->count(batch.target) : std::nullopt;
+    const Term& term = terms_[i];
+    if (!term.target.is_data()) continue;
+    const auto count = term.loss->count(term.target.path == "labels" ? batch.target : batch.input);
     if (!count) continue;
     if (!result) result = at::full({terms()}, batch.samples, count->options());
     if (batch.samples > 0) (*result)[i] = *count;
@@ -142,8 +198,10 @@ std::string Objective::describe() const {
   std::vector<std::string> parts;
   parts.reserve(terms_.size());
   for (const Term& term : terms_) {
-    parts.push_back(fmt::format("{}{}({}, {})", term.factor == 1 ? "" : fmt::format("{} x ", term.factor),
-                                term.type, term.input.path, term.target.path));
+    const int64_t axis = term.task.class_axis.value_or(1);
+    parts.push_back(fmt::format("{}{}({}, {}{})", term.factor == 1 ? "" : fmt::format("{} x ", term.factor),
+                                term.options.peek("type"), term.input.path, term.target.path,
+                                axis == 1 ? "" : fmt::format(", with the classes on axis {}", axis)));
   }
   return fmt::format("{}", fmt::join(parts, " + "));
 }

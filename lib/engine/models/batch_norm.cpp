@@ -65,17 +65,27 @@ Tensor BatchNorm::normalise(const Tensor& input, bool rectify) {
                                   : std::nullopt) {
     track(fast->mean, fast->variance * (static_cast<double>(count) / static_cast<double>(count - 1)));
     return fast->output;
+  } else if (measures && tracks && !settings_.momentum) {
+    // LibTorch takes the momentum from the host, which would have to wait for the count of batches.
+    const Tensor mean = at::zeros_like(running_mean_);
+    const Tensor variance = at::zeros_like(running_var_);
+    output = at::batch_norm(input, weight_, bias_, mean, variance, true, /*momentum=*/1, settings_.eps,
+                            /*cudnn_enabled=*/true);
+    track(mean, variance);
   } else {
-    output = at::batch_norm(input, weight_, bias_, running_mean_, running_var_, measures, settings_.momentum,
-                            settings_.eps, /*cudnn_enabled=*/true);
+    output = at::batch_norm(input, weight_, bias_, running_mean_, running_var_, measures,
+                            settings_.momentum.value_or(0), settings_.eps, /*cudnn_enabled=*/true);
   }
   return rectify ? output.relu_() : output;
 }
 
 void BatchNorm::track(const Tensor& mean, const Tensor& unbiased_variance) {
   if (!settings_.track_running_stats) return;
-  running_mean_.lerp_(mean.detach(), settings_.momentum);
-  running_var_.lerp_(unbiased_variance.detach(), settings_.momentum);
+  const auto move_by = [&](const auto& weight) {
+    running_mean_.lerp_(mean.detach(), weight);
+    running_var_.lerp_(unbiased_variance.detach(), weight);
+  };
+  settings_.momentum ? move_by(*settings_.momentum) : move_by(batches_.reciprocal());
 }
 
 Tensor BatchNorm::normalise_across_ranks(const Tensor& input) {

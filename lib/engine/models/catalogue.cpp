@@ -18,10 +18,16 @@ Made sequential(const Options& options) {
   auto model = std::make_shared<Sequential>();
   const auto layers = options.sections("layers");
   if (layers.empty()) options.refuse("layers", "a Sequential needs a list of layers");
+  bool appended = true;
   for (const Options& item : layers) {
+    if (!appended) {  // Memory may be full.
+      item.abandon();
+      continue;
+    }
     const std::string name = item.text("name", "");
     const Made layer = models().make(item);
-    item.attempt([&] { model->append(layer ? layer : std::make_shared<Sequential>(), item.where(), name); });
+    appended = item.attempt(
+        [&] { model->append(layer ? layer : std::make_shared<Sequential>(), item.where(), name); });
   }
   return model;
 }
@@ -61,11 +67,17 @@ Made convolution(const Options& options) {
   return std::make_shared<Conv2d>(shape);
 }
 
+std::optional<double> read_momentum(const Options& options) {
+  if (!options.is_null("momentum")) return options.number("momentum", 0.1, kFraction);
+  options.identify("momentum", "null");
+  return std::nullopt;
+}
+
 Made batch_norm(const Options& options) {
   return std::make_shared<BatchNorm>(
       BatchNorm::Settings{.features = options.integer("num_features", kRequired, {1, 1 << 24}),
                           .eps = options.number("eps", 1e-5, kPositive),
-                          .momentum = options.number("momentum", 0.1, kFraction),
+                          .momentum = read_momentum(options),
                           .affine = options.flag("affine", true),
                           .track_running_stats = options.flag("track_running_stats", true)});
 }
@@ -102,12 +114,27 @@ class Embedding : public Layer {
       : weight_(add_parameter("weight", {options.integer("num_embeddings", kRequired),
                                          options.integer("embedding_dim", kRequired)})) {
     weight_.detach().normal_();
+    if (!options.has("padding_idx")) return;
+    const int64_t rows = weight_.size(0);
+    const Range range{-static_cast<double>(rows), static_cast<double>(rows - 1)};
+    padding_ = (options.integer("padding_idx", kRequired, range) + rows) % rows;
+    weight_.detach()[padding_].zero_();
   }
 
+  bool takes_tokens() const override { return true; }
+
  private:
-  Tensor compute(const Tensor& input) override { return at::embedding(weight_, input); }
+  Tensor compute(const Tensor& input) override try {
+    TORCH_CHECK(!input.is_floating_point(), "tokens are whole numbers; save them as integers");
+    return at::embedding(weight_, input, padding_);
+  } catch (const c10::IndexError&) {
+    throw UsageError(
+        "the tokens run from {} to {}, and the Embedding has {}; raise num_embeddings, or check their dtype",
+        input.min().item<int64_t>(), input.max().item<int64_t>(), weight_.size(0));
+  }
 
   Tensor weight_;
+  int64_t padding_ = -1;
 };
 
 class PRelu : public Layer {
@@ -193,8 +220,9 @@ Made average_pool(const Options& options) {
 }
 
 Made adaptive_average_pool(const Options& options) {
-  return stateless([size = options.pair("output_size", kRequired, {1, kMargin.high})](const Tensor& input) {
-    return at::adaptive_avg_pool2d(input, size);
+  return stateless([size = options.pair_with_nulls("output_size", {1, kMargin.high})](const Tensor& input) {
+    return at::adaptive_avg_pool2d(
+        input, {size[0] > 0 ? size[0] : input.size(-2), size[1] > 0 ? size[1] : input.size(-1)});
   });
 }
 
@@ -220,7 +248,9 @@ Made pixel_shuffle(const Options& options) {
 Made upsample(const Options& options) {
   const double factor = options.number("scale_factor", kRequired, {0.01, 64});
   const std::string mode = options.choice("mode", "nearest", {"nearest", "bilinear", "bicubic"});
-  const bool corners = mode != "nearest" && options.flag("align_corners", false);
+  const bool corners = options.has("align_corners") && options.flag("align_corners", false);
+  if (mode == "nearest" && options.has("align_corners"))
+    options.refuse("align_corners", "mode: nearest has no use for it");
   return stateless([factors = std::vector{factor, factor}, mode, corners](const Tensor& input) {
     const at::OptionalIntArrayRef no_size;
     if (mode == "nearest") return at::upsample_nearest2d(input, no_size, factors);

@@ -21,16 +21,26 @@ Tree Model::operator()(const Tree& input) {
   return output;
 }
 
+bool Model::takes_tokens() const {
+  for (const auto& child : children()) {
+    if (child->parameters().empty()) continue;
+    const auto* first = child->as<Model>();
+    return first != nullptr && first->takes_tokens();
+  }
+  return false;
+}
+
+void require_memory_for_model(double bytes) {
+  require_memory(3 * bytes, "the model, with its gradients and a copy for checkpoints,");
+}
+
 Tensor Model::add_parameter(const std::string& name, at::IntArrayRef shape, double value) {
-  thread_local double bytes_so_far = 0;
-  const double bytes = size_in_bytes(shape, at::kFloat);
-  require_memory(3 * (bytes_so_far + bytes), "the model, with its gradients and a copy for checkpoints,");
-  bytes_so_far += bytes;
+  require_memory_for_model(size_in_bytes(shape, at::kFloat));
   return register_parameter(name, at::full(shape, value, at::kFloat));
 }
 
-std::vector<std::string> read_patterns(const Options& options, const std::string& key, const Model* model) {
-  const auto names = model != nullptr ? model->named_parameters().keys() : std::vector<std::string>();
+std::vector<std::string> read_patterns(const Options& options, const std::string& key,
+                                       const std::vector<std::string>& names) {
   std::vector<std::string> patterns = options.texts(key);
   for (const std::string& pattern : patterns) {
     const auto covered = [&](const std::string& name) { return covers(pattern, name); };

@@ -45,10 +45,10 @@ std::string Optimizer::key(size_t entry, const std::string& name) const {
   return fmt::format("optimizer/{}/{}", parameters_.entries()[entry].name, name);
 }
 
-void Optimizer::save(std::map<std::string, Tensor>& tensors, Group& group) const {
+void Optimizer::save(std::map<std::string, Tensor>& tensors, const Sharding& sharding) const {
   std::map<std::string, Tensor> flats;
-  for (const auto& [name, owned] : state_) flats[name] = parameters_.gather(owned, group);
-  if (parameters_.sharded() && group.rank() != 0) return;
+  for (const auto& [name, owned] : state_) flats[name] = sharding.gather(owned);
+  if (!sharding.gets_whole_state()) return;
   for (size_t i = 0; i < pieces_.size(); ++i) {
     if (pieces_[i].updates == 0) continue;
     tensors[key(i, "step")] = at::scalar_tensor(pieces_[i].updates, at::kLong);

@@ -29,13 +29,23 @@ std::vector<double> for_each_group(const Options& options, const std::string& ke
 /// Whether a scheduler counts updates or epochs.
 class Interval {
  public:
-  Interval(const Options& options, const std::string& usual)
-      : steps_(options.choice("interval", usual, {"step", "epoch"}) == "step") {}
+  Interval(const Options& options, const std::string& usual, const ScheduleSpan& span)
+      : steps_(options.choice("interval", usual, {"step", "epoch"}) == "step") {
+    if (steps_ || !span.given_in_steps || options.has("interval")) return;
+    if (span.epochs() == 1) {  // It would never move.
+      steps_ = true;
+      options.identify("interval", "step");
+    } else {
+      options.note(
+          "", fmt::format("counts epochs, of which there are {}. Set its interval to step to count steps",
+                          span.epochs()));
+    }
+  }
 
   double tick(const SchedulePosition& position) const {
     return static_cast<double>(steps_ ? position.updates : position.epochs);
   }
-  int64_t length(const ScheduleSpan& span) const { return span.epochs * (steps_ ? span.steps_per_epoch : 1); }
+  int64_t length(const ScheduleSpan& span) const { return steps_ ? span.steps : span.epochs(); }
 
  private:
   bool steps_;
@@ -61,7 +71,7 @@ class Curve : public Scheduler {
 
 std::shared_ptr<Scheduler> by_epoch(const Options& options, const ScheduleSpan& span,
                                     Curve::Formula formula) {
-  return std::make_shared<Curve>(Interval(options, "epoch"), span, std::move(formula));
+  return std::make_shared<Curve>(Interval(options, "epoch", span), span, std::move(formula));
 }
 
 std::shared_ptr<Scheduler> step_lr(const Options& options, const ScheduleSpan& span) {
@@ -96,7 +106,7 @@ std::shared_ptr<Scheduler> linear_lr(const Options& options, const ScheduleSpan&
 }
 
 std::shared_ptr<Scheduler> cosine_annealing_lr(const Options& options, const ScheduleSpan& span) {
-  const int64_t length = options.integer("T_max", Interval(options, "epoch").length(span), kLength);
+  const int64_t length = options.integer("T_max", Interval(options, "epoch", span).length(span), kLength);
   options.identify("T_max", std::to_string(length));
   return by_epoch(options, span, [length, least = options.number("eta_min", 0)](double base, double tick) {
     return cosine_between(base, least, tick / static_cast<double>(length));
@@ -106,7 +116,7 @@ std::shared_ptr<Scheduler> cosine_annealing_lr(const Options& options, const Sch
 class OneCycle : public Scheduler {
  public:
   OneCycle(const Options& options, const ScheduleSpan& span)
-      : interval_(options, "step"),
+      : interval_(options, "step", span),
         peaks_(for_each_group(options, "max_lr", kRequired, span, kPositive)),
         start_divisor_(options.number("div_factor", 25, kPositive)),
         end_divisor_(options.number("final_div_factor", 1e4, kPositive)),
@@ -116,7 +126,7 @@ class OneCycle : public Scheduler {
       high_momenta_ = for_each_group(options, "max_momentum", 0.95, span, {0.001, 0.9999});
     }
     agree(options, "total_steps", interval_.length(span));
-    agree(options, "epochs", span.epochs);
+    agree(options, "epochs", span.epochs());
     agree(options, "steps_per_epoch", span.steps_per_epoch);
     options.identify("total_steps", std::to_string(interval_.length(span)));
     const auto length = static_cast<double>(interval_.length(span));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include "dtrain/engine/core/rounding.hpp"
@@ -57,24 +56,6 @@ Tensor FlatParameters::new_owned_buffer() const {
 Tensor FlatParameters::view(const Entry& entry, const Tensor& buffer, int64_t origin) {
   return buffer.as_strided(entry.tensor.sizes(), entry.tensor.strides(),
                            buffer.storage_offset() + entry.whole.begin - origin);
-}
-
-void FlatParameters::share_updates(Group& group) const {
-  if (!sharded()) return;
-  for (const Bucket& bucket : buckets_) group.all_gather(bucket.whole.of(values_), bucket.mine.of(values_));
-  group.wait();
-}
-
-Tensor FlatParameters::gather(const Tensor& owned, Group& group) const {
-  if (!sharded()) return owned.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
-  Tensor flat = group.rank() == 0 ? at::empty({values_.numel()}) : Tensor();
-  for (const Bucket& bucket : buckets_) {
-    const Tensor whole = at::empty({bucket.whole.size}, values_.options());
-    group.all_gather(whole, bucket.owned.of(owned));
-    group.wait();
-    if (flat.defined()) bucket.whole.of(flat).copy_(group.receive(Download(whole)));
-  }
-  return flat;
 }
 
 }  // namespace dtrain::engine

@@ -1,7 +1,6 @@
 #include "dtrain/engine/parallel/gradients.hpp"
 
 #include <ATen/ops/dot.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
@@ -26,17 +25,16 @@ class Collector : public torch::autograd::PostAccumulateGradHook {
 
 }  // namespace
 
-Gradients::Gradients(const FlatParameters& parameters, ParallelOptions options, Group& group)
-    : parameters_(parameters),
-      options_(std::move(options)),
-      group_(group),
-      owned_(parameters.new_owned_buffer()),
-      used_(parameters.entries().size()) {
-  for (const auto& bucket : parameters.buckets()) {
-    buckets_.push_back({.local = parameters.sharded() ? Tensor() : bucket.whole.of(owned_)});
-  }
+Gradients::Gradients(Sharding& sharding, at::ScalarType exchange_type, bool overlap)
+    : parameters_(sharding.parameters()),
+      sharding_(sharding),
+      exchange_type_(exchange_type),
+      overlap_(overlap),
+      owned_(parameters_.new_owned_buffer()),
+      buckets_(parameters_.buckets().size()),
+      used_(parameters_.entries().size()) {
   for (size_t i = 0; i < used_.size(); ++i) {
-    torch::autograd::impl::set_post_acc_grad_hooks(parameters.entries()[i].tensor,
+    torch::autograd::impl::set_post_acc_grad_hooks(parameters_.entries()[i].tensor,
                                                    std::make_unique<Collector>(*this, i));
   }
 }
@@ -48,18 +46,16 @@ Gradients::~Gradients() {
 }
 
 void Gradients::expect_last_pass() {
-  // An unused parameter holds its bucket back, which would change its order among SyncBatchNorm's
-  // collectives.
-  overlapping_ = !(options_.sync_batch_norm && options_.ddp.find_unused_parameters);
+  overlapping_ = overlap_;
   for (size_t i = 0; i < buckets_.size(); ++i) buckets_[i].missing = parameters_.buckets()[i].entries.size();
 }
 
 Tensor Gradients::local_view(size_t entry) {
   const auto& parameter = parameters_.entries()[entry];
-  const auto whole = parameters_.buckets()[parameter.bucket].whole;
+  const auto& layout = parameters_.buckets()[parameter.bucket];
   Tensor& local = buckets_[parameter.bucket].local;
-  if (!local.defined()) local = at::zeros({whole.size}, owned_.options());
-  return FlatParameters::view(parameter, local, whole.begin);
+  if (!local.defined()) local = sharding_.local_gradients(layout, owned_);
+  return FlatParameters::view(parameter, local, layout.whole.begin);
 }
 
 void Gradients::add(size_t entry, const Tensor& gradient) {
@@ -80,20 +76,16 @@ void Gradients::send(size_t index) {
   for (const size_t entry : layout.entries) {
     if (!used_[entry]) local_view(entry).zero_();
   }
-  if (group_.size() == 1) return;
-  const Tensor outgoing = bucket.local.to(options_.ddp.exchange_type);
-  const bool converted = !outgoing.is_same(bucket.local);
-  if (!parameters_.sharded()) {
-    if (converted) bucket.summed = outgoing;
-    group_.all_reduce(outgoing);
-    return;
-  }
-  if (options_.shard == Sharding::kGradients) {
+  if (sharding_.alone()) return;
+  const Tensor outgoing = bucket.local.to(exchange_type_);
+  if (!sharding_.keeps_local_gradients()) {
     wait();  // Lets go of the bucket before, so that only one is in flight.
     bucket.local.reset();
   }
-  if (converted) bucket.summed = at::empty({layout.owned.size}, outgoing.options());
-  group_.reduce_scatter(converted ? bucket.summed : layout.owned.of(owned_), outgoing);
+  const Tensor place = layout.owned.of(owned_);
+  auto [sending, sum] = sharding_.reduce(outgoing, place);
+  bucket.sending = std::move(sending);
+  if (!sum.is_same(place)) bucket.summed = std::move(sum);
 }
 
 std::vector<bool> Gradients::flush() {
@@ -104,8 +96,8 @@ std::vector<bool> Gradients::flush() {
 }
 
 void Gradients::wait() {
-  group_.wait();
   for (size_t i = 0; i < buckets_.size(); ++i) {
+    buckets_[i].sending.wait();
     const Tensor summed = std::exchange(buckets_[i].summed, {});
     if (summed.defined()) parameters_.buckets()[i].owned.of(owned_).copy_(summed);
   }
@@ -117,10 +109,7 @@ Tensor Gradients::squared_norm() const {
   for (const Tensor& part : owned_.split(owned_.is_cpu() ? kLongestProduct : kLongestProduct << 8)) {
     sum += at::dot(part, part);
   }
-  if (parameters_.sharded()) {
-    group_.all_reduce(sum);
-    group_.wait();
-  }
+  sharding_.sum_over_shards(sum);
   return sum;
 }
 

@@ -16,8 +16,9 @@ DdpOptions DdpOptions::read(const Options& options) {
 }
 
 ParallelOptions ParallelOptions::read(const Options& options, bool on_gpu) {
-  static const std::map<std::string, Sharding> kModes = {
-      {"none", Sharding::kNone}, {"optimizer", Sharding::kOptimizer}, {"gradients", Sharding::kGradients}};
+  static const std::map<std::string, ShardingStrategy> kModes = {{"none", ShardingStrategy::kNone},
+                                                                 {"optimizer", ShardingStrategy::kOptimizer},
+                                                                 {"gradients", ShardingStrategy::kGradients}};
   return {.shard = kModes.at(options.choice("shard", "none", {"none", "optimizer", "gradients"})),
           .sync_batch_norm = options.flag("sync_batch_norm", false),
           .ddp = DdpOptions::read(options.section("ddp")),

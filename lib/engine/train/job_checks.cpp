@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "dtrain/engine/models/batch_norm.hpp"
-#include "evaluation.hpp"
+#include <fmt/ranges.h>
+
+#include "dtrain/engine/train/evaluate.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -13,16 +14,18 @@ struct MetricUse {
   std::string metric;
   Options section;
   std::string key;
+  const Stage* stage;
 };
 
 std::vector<MetricUse> metric_uses(const Job& job, const Options& root) {
   std::vector<MetricUse> uses;
   if (job.train.early_stopping) {
-    uses.push_back({job.train.early_stopping->metric, root.section("train"), "early_stopping"});
+    uses.push_back(
+        {job.train.early_stopping->metric, root.section("train"), "early_stopping", &job.stages.back()});
   }
-  uses.push_back({job.checkpoint.best, root.section("checkpoint"), "best"});
+  uses.push_back({job.checkpoint.best, root.section("checkpoint"), "best", &job.stages.back()});
   for (const Stage& stage : job.stages) {
-    uses.push_back({stage.schedule.scheduler().metric(), root, "scheduler"});
+    uses.push_back({stage.schedule.scheduler().metric(), root, "scheduler", &stage});
   }
   std::erase_if(uses, [](const MetricUse& use) { return use.metric.empty(); });
   return uses;
@@ -40,14 +43,25 @@ void check_sync_batch_norm(const Job& job, const Options& parallel) {
   if (job.train.cuda_graph) parallel.refuse("sync_batch_norm", "it cannot be combined with train.cuda_graph");
 }
 
-void try_extremes(const Job& job, const Split& split, const std::string& where) {
-  for (const int64_t index : split.dataset->extremes()) {
-    const Batch batch = split.load(std::array{index, index}, 0);  // Twice, since BatchNorm may need two.
-    try {
-      for (const Stage& stage : job.stages) stage.objective(batch, at::kFloat);
-    } catch (const Error& error) {
-      throw UsageError("{}: {}: {}", where, split.dataset->describe(index), error.what());
-    }
+void check_metrics(const Job& job, const Options& root) {
+  for (const MetricUse& use : metric_uses(job, root)) {
+    std::vector<std::string> names = use.stage->objective->metrics().names();
+    names.insert(names.begin(), "loss");
+    if (std::ranges::count(names, use.metric) > 0) continue;
+    use.section.refuse(use.key, fmt::format("this job has no {}; its loss and data give {}", use.metric,
+                                            fmt::join(names, ", ")));
+  }
+}
+
+void label_outputs(Job& job, const Options& data, const Batch& batch) {
+  const Metrics& metrics = job.stages.back().objective->metrics();
+  job.labels.classes = job.data.classes;
+  if (metrics.classes() == 0) return;
+  if (batch.target.is_tensor() && batch.target.tensor().dim() > 1)
+    job.labels.class_axis = metrics.task().class_axis;
+  if (data.has("classes") && std::ssize(job.data.classes) != metrics.classes()) {
+    data.refuse("classes", fmt::format("it has {} names, and the model {} classes", job.data.classes.size(),
+                                       metrics.classes()));
   }
 }
 
@@ -57,37 +71,31 @@ void check_combinations(const Job& job, const Options& root) {
   for (const MetricUse& use : metric_uses(job, root)) {
     if (!job.data.eval) use.section.refuse(use.key, "it acts on evaluations, so the job needs data.eval");
   }
+  if (job.train.eval_every && !job.data.eval)
+    root.section("train").refuse("eval_every", "the job has no data.eval");
   if (!root.sound()) return;
   if (job.steps_per_epoch() == 0) {
     root.section("data").section("train").refuse("drop_last", "no full batch would be left");
   }
   if (job.teacher &&
-      std::ranges::none_of(job.stages, [](const Stage& stage) { return stage.objective.uses_teacher(); })) {
+      std::ranges::none_of(job.stages, [](const Stage& stage) { return stage.objective->uses_teacher(); })) {
     root.refuse("teacher", "no loss uses it; add a KDLoss, or a loss whose target is teacher");
   }
   if (job.parallel.sync_batch_norm) check_sync_batch_norm(job, root.section("parallel"));
 }
 
-void try_out(const Job& job, const Options& root) try {
-  const at::NoGradGuard no_grad;
-  const auto first_of = [](const Split& split) {
-    return split.load(std::span(split.indices).first(std::min<size_t>(split.indices.size(), 2)), 0);
-  };
+void try_out(Job& job, const Options& root) try {
+  const Options data = root.section("data");
   job.model->eval();
-  const Batch batch = first_of(job.data.train);
-  for (const Stage& stage : job.stages) stage.objective(batch, at::kFloat);
-  try_extremes(job, job.data.train, root.section("data").where("train"));
-  if (!job.data.eval) return;
-  const Batch held_out = first_of(*job.data.eval);
-  if (job.data.eval->dataset != job.data.train.dataset) {
-    try_extremes(job, *job.data.eval, root.section("data").where("eval"));
+  const Batch batch = job.data.train.first(2);
+  for (const Stage& stage : job.stages) {
+    stage.objective->fit(batch, job.data.train.dataset->is_token_sequence());
+    try_samples(*stage.objective, job.data.train, data.where("train"));
+    if (job.data.eval) try_samples(*stage.objective, *job.data.eval, data.where("eval"));
   }
-  if (classifies(job.stages.back().objective(held_out, at::kFloat).output, held_out.target)) return;
-  for (const MetricUse& use : metric_uses(job, root)) {
-    if (use.metric == "accuracy") {
-      use.section.refuse(use.key, "this job has no accuracy, since it does not classify");
-    }
-  }
+  if (job.data.test) try_samples(*job.stages.back().objective, *job.data.test, data.where("test"));
+  check_metrics(job, root);
+  label_outputs(job, data, batch);
 } catch (const c10::Error& error) {
   throw UsageError("{}: it does not fit the data: {}", root.where("model"), error.what_without_backtrace());
 } catch (const Error& error) {

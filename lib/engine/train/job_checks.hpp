@@ -8,6 +8,7 @@ namespace dtrain::engine {
 void check_combinations(const Job& job, const Options& root);
 
 /// Runs samples through the models and losses, so that what does not fit is a mistake in the job.
-void try_out(const Job& job, const Options& root);
+/// Fits the stages' objectives, and fills job.labels.
+void try_out(Job& job, const Options& root);
 
 }  // namespace dtrain::engine

@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include "dtrain/common/phrases.hpp"
+#include "dtrain/engine/checkpoint/output_folder.hpp"
 #include "dtrain/engine/train/job.hpp"
 
 namespace dtrain::engine {
@@ -21,11 +22,13 @@ std::string describe_batches(const Batching& batching) {
                      last < batching.batch(0).count ? fmt::format("; an epoch's last has {}", last) : "");
 }
 
-std::string describe_samples(const Split& split) {
-  const Batch batch = split.load(std::span(split.indices).first(1), 0);
+std::string describe_samples(const Data& data) {
+  const Batch batch = data.train.first(1);
   std::string text = row("Samples", fmt::format("a batch of one is {}, with the target {}",
                                                 batch.input.describe(), batch.target.describe()));
-  std::vector<std::string> classes = split.dataset->classes();
+  if (const std::string values = data.train.dataset->describe_values(); !values.empty())
+    text += row("", values);
+  std::vector<std::string> classes = data.classes;
   for (size_t label = 0; label < classes.size(); ++label) {
     classes[label] = fmt::format("{} {:?}", label, classes[label]);
   }
@@ -38,8 +41,8 @@ std::string describe_groups(const Stage& stage) {
     int64_t count = 0;
     std::vector<std::string> names;
     for (const size_t member : group.members) {
-      count += stage.trainable[member].tensor.numel();
-      names.push_back(stage.trainable[member].name);
+      count += stage.trainable->parameters()[member].tensor.numel();
+      names.push_back(stage.trainable->parameters()[member].name);
     }
     text += row("Group",
                 fmt::format("{}: {}; {}", group.label, counted(count, "parameter"), group.rule->describe()));
@@ -51,14 +54,13 @@ std::string describe_groups(const Stage& stage) {
 std::string describe_rates(const Stage& stage, int64_t steps_per_epoch) {
   constexpr int64_t kIntervals = 10;
   constexpr int kBarLength = 30;
-  const int64_t steps = stage.epochs * steps_per_epoch;
   std::map<int64_t, double> rates;
   double highest = 0;
   for (int64_t i = 0; i <= kIntervals; ++i) {
-    const int64_t update = std::max<int64_t>(steps * i / kIntervals - 1, 0);
+    const int64_t update = std::max<int64_t>(stage.steps * i / kIntervals - 1, 0);
     const double rate =
         stage.schedule.rates({.updates = update, .epochs = update / steps_per_epoch}).back().lr;
-    rates[stage.first_epoch * steps_per_epoch + update + 1] = rate;
+    rates[stage.first_step + update + 1] = rate;
     highest = std::max(highest, rate);
   }
   std::string text = row("Rate", stage.schedule.describe());
@@ -70,25 +72,44 @@ std::string describe_rates(const Stage& stage, int64_t steps_per_epoch) {
   return text;
 }
 
+std::string describe_length(int64_t steps, int64_t steps_per_epoch) {
+  if (steps % steps_per_epoch == 0) return counted(steps / steps_per_epoch, "epoch");
+  return fmt::format("{:.3g} epochs", static_cast<double>(steps) / static_cast<double>(steps_per_epoch));
+}
+
+std::string describe_evaluations(const Job& job) {
+  std::vector<std::string> names = job.stages.back().objective->metrics().names();
+  names.insert(names.begin(), "loss");
+  const auto& every = job.train.eval_every;
+  return fmt::format("{}, after {}", fmt::join(names, ", "),
+                     every ? "every " + counted(*every, "step") : "each epoch");
+}
+
 }  // namespace
 
 std::string describe_plan(const Job& job, int ranks) {
+  check_output(job.output, job.identity);
+  require_room(job.output, job.checkpoint_bytes());
   std::string text = fmt::format("{} is sound. The plan:\n", job.name);
   text += row("Output", job.output.native());
   text +=
-      row("Data", fmt::format("{} to train on, {} to evaluate on", counted(job.data.train.size(), "sample"),
-                              job.data.eval ? job.data.eval->size() : 0));
-  text += describe_samples(job.data.train);
-  text += row("Steps", fmt::format("{}: {} of {}", job.steps(), counted(job.epochs(), "epoch"),
-                                   job.steps_per_epoch()));
+      row("Data", fmt::format("{} to train on, {} to evaluate on{}", counted(job.data.train.size, "sample"),
+                              job.data.eval ? job.data.eval->size : 0,
+                              job.data.test ? fmt::format(", {} to test on", job.data.test->size) : ""));
+  text += describe_samples(job.data);
+  text +=
+      row("Steps", fmt::format("{}: {} of {}", job.steps(),
+                               describe_length(job.steps(), job.steps_per_epoch()), job.steps_per_epoch()));
   text += row("Batch", describe_batches(job.batching(ranks)));
   for (size_t i = 0; i < job.stages.size(); ++i) {
     const Stage& stage = job.stages[i];
-    if (job.stages.size() > 1) text += fmt::format("Stage {}, {}:\n", i + 1, counted(stage.epochs, "epoch"));
-    text += row("Loss", stage.objective.describe());
+    if (job.stages.size() > 1)
+      text += fmt::format("Stage {}, {}:\n", i + 1, describe_length(stage.steps, job.steps_per_epoch()));
+    text += row("Loss", stage.objective->describe());
     text += describe_groups(stage);
     text += describe_rates(stage, job.steps_per_epoch());
   }
+  if (job.data.eval) text += row("Metrics", describe_evaluations(job));
   for (const std::string& note : job.file->notes()) text += row("Note", note);
   return text;
 }

@@ -1,28 +1,45 @@
 #pragma once
 
 #include "dtrain/engine/checkpoint/checkpoints.hpp"
-#include "dtrain/engine/logs/console.hpp"
 #include "dtrain/engine/logs/metrics_log.hpp"
-#include "dtrain/engine/train/job.hpp"
+#include "messages.hpp"
+#include "state.hpp"
 
 namespace dtrain::engine {
 
-/// What only rank 0 has: the output folder and the console.
-struct Recorder {
-  Recorder(const Job& job, const Placement& placement)
-      : folder(job.output, job.identity, placement.launch, placement.attempt),
-        checkpoints(folder, job.checkpoint.keep),
-        console(job.steps(), job.epochs()) {}
+inline State state_in(const TensorFile& file) { return State::decode(file.metadata.at(State::kKey)); }
 
-  void write_weights(const std::string& name, const Model& model) const {
-    const TensorFile file{state_dict(model), {{"format", "pt"}}};
-    folder.write(name, EncodedFile(file, /*sealed=*/false).parts(), Survives::kPowerCut);
-  }
+/// The output folder and the console. Only rank 0's is open, and the others' calls do nothing.
+class Recorder {
+ public:
+  explicit Recorder(const Job& job) : job_(job), messages_(job) {}
 
-  OutputFolder folder;
-  Checkpoints checkpoints;
-  Console console;
-  std::optional<MetricsLog> metrics;  ///< Opened once it is known where training goes on from.
+  /// Lets go of what an earlier attempt held, and opens if this worker is now rank 0. Throws UsageError.
+  void reopen(const Placement& placement);
+  bool is_open() const { return folder_.has_value(); }
+
+  /// The newest checkpoint, in today's format.
+  std::optional<TensorFile> load();
+  /// Makes the logs end where `state` is. Throws UsageError if there is training left, and no room to save
+  /// it.
+  void begin(const State& state, bool finished);
+
+  void log(const Row& row);
+  void write_weights(const std::string& name, NamedTensors weights) const;
+
+  // As Checkpoints has them.
+  void save(TensorFile state, int64_t step);
+  void wait();
+  bool busy();
+
+  Messages& messages() { return messages_; }
+
+ private:
+  const Job& job_;
+  Messages messages_;
+  std::optional<OutputFolder> folder_;
+  std::optional<Checkpoints> checkpoints_;
+  std::optional<MetricsLog> metrics_;
 };
 
 }  // namespace dtrain::engine

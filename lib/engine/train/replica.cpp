@@ -12,38 +12,14 @@
 namespace dtrain::engine {
 namespace {
 
-void place(Model& model, at::Device device, bool channels_last) {
-  model.to(device);
-  for (const Tensor& parameter : model.parameters()) {
-    const bool interleaved = channels_last && parameter.dim() == 4;
-    parameter.set_requires_grad(false);
-    parameter.set_data(
-        parameter.to(parameter.options(), /*non_blocking=*/false, /*copy=*/true,
-                     interleaved ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous));
-  }
+const std::vector<NamedParameter>& prepared(Trainable& trainable, at::Device device) {
+  trainable.prepare(device);
+  return trainable.parameters();
 }
 
-const std::vector<NamedParameter>& prepare(const Job& job, const Stage& stage, at::Device device) {
-  if (job.teacher) place(*job.teacher, device, job.train.channels_last);
-  place(*job.model, device, job.train.channels_last);
-  for (const NamedParameter& parameter : stage.trainable) {
-    if (parameter.tensor.scalar_type() != at::kFloat) {
-      throw UsageError("the parameter {} is {}; keep parameters in fp32, and set train.precision",
-                       parameter.name, Tree(parameter.tensor).describe());
-    }
-    parameter.tensor.set_requires_grad(true);
-  }
-  return stage.trainable;
-}
-
-void share_statistics(const Model& model, const std::shared_ptr<StatisticsPool>& pool) {
-  for (const auto& module : model.modules()) {
-    if (auto* layer = module->as<BatchNorm>()) layer->share_statistics(pool);
-  }
-}
-
-int shards_of(const Job& job, const Group& group) {
-  return job.parallel.shard == Sharding::kNone ? 1 : group.size();
+/// An unused parameter holds its bucket back, which would change its order among SyncBatchNorm's collectives.
+bool may_overlap(const ParallelOptions& options) {
+  return !options.sync_batch_norm || !options.ddp.find_unused_parameters;
 }
 
 }  // namespace
@@ -51,38 +27,36 @@ int shards_of(const Job& job, const Group& group) {
 Replica::Replica(const Job& job, const Stage& stage, at::Device device, Group& group)
     : job_(job),
       stage_(stage),
+      trainable_(*stage.trainable),
       device_(device),
       group_(group),
-      parameters_(prepare(job, stage, device), job.parallel.ddp.bucket_bytes,
-                  group.rank() % shards_of(job, group), shards_of(job, group)),
-      buffers_(job.model->buffers(), device),
-      gradients_(parameters_, job.parallel, group),
-      optimizer_(parameters_, stage.groups, stage.schedule.rates({}), gradients_.owned()) {
+      sharding_(Sharding::make(job.parallel.shard, prepared(trainable_, device),
+                               job.parallel.ddp.bucket_bytes, group)),
+      buffers_(trainable_.buffers(), device),
+      gradients_(*sharding_, job.parallel.ddp.exchange_type, may_overlap(job.parallel)),
+      optimizer_(sharding_->parameters(), stage.groups, stage.schedule.rates({}), gradients_.owned()) {
   if (!job.parallel.sync_batch_norm || group.size() == 1) return;
-  pool_ = std::make_shared<StatisticsPool>(StatisticsPool{[&group](const Tensor& sums) {
-    group.all_reduce(sums);
-    group.wait();
-  }});
-  share_statistics(*job.model, pool_);
+  pool_ = std::make_shared<StatisticsPool>(
+      StatisticsPool{[&group](const Tensor& sums) { group.all_reduce(sums).wait(); }});
+  trainable_.share_statistics(pool_);
 }
 
-Replica::~Replica() { share_statistics(*job_.model, nullptr); }
+Replica::~Replica() { trainable_.share_statistics(nullptr); }
 
 /// One over what the global batch counts for in each term of the loss.
 Tensor Replica::term_weights(const std::vector<Batch>& rounds, int64_t global_samples) {
   Tensor counts;
   for (const Batch& batch : rounds) {
-    const auto uneven = stage_.objective.counts(batch);
+    const auto uneven = trainable_.counts(batch);
     if (!uneven) return at::full({1}, 1.0 / static_cast<double>(global_samples), device_);
     counts = counts.defined() ? counts + *uneven : *uneven;
   }
-  group_.all_reduce(counts);
-  group_.wait();
+  group_.all_reduce(counts).wait();
   return counts.reciprocal().masked_fill_(counts == 0, 0);
 }
 
 void Replica::backward(const std::vector<Batch>& rounds, int64_t global_samples, int64_t step, double scale) {
-  if (!job_.model->is_training()) job_.model->train();
+  trainable_.set_training(true);
   const Tensor weights = term_weights(rounds, global_samples);
   loss_ = at::zeros({}, weights.options());
   for (int64_t round = 0; round < std::ssize(rounds); ++round) {
@@ -96,7 +70,7 @@ void Replica::backward(const std::vector<Batch>& rounds, int64_t global_samples,
 }
 
 Tensor Replica::pass(const Batch& batch, const Tensor& weights, double scale) {
-  const Tensor loss = (stage_.objective(batch, job_.train.precision).sums * weights).sum();
+  const Tensor loss = (trainable_.forward(batch).sums * weights).sum();
   if (loss.requires_grad()) loss.backward(at::full({}, scale, loss.options()));
   return loss.detach();
 }
@@ -106,11 +80,11 @@ Tensor Replica::replayed_pass(const Batch& batch, const Tensor& weights, double 
   const Tree inputs = Tree::List{batch.input, batch.target, weights, at::full({}, scale, weights.options())};
   if (!replay_) {
     std::vector<Tensor> trainable;
-    trainable.reserve(stage_.trainable.size());
-    for (const NamedParameter& parameter : stage_.trainable) trainable.push_back(parameter.tensor);
+    trainable.reserve(trainable_.parameters().size());
+    for (const NamedParameter& parameter : trainable_.parameters()) trainable.push_back(parameter.tensor);
     replay_.emplace(inputs, [&](const Tree& recorded) {
       const Tree::List& parts = recorded.list();
-      const Tensor sums = stage_.objective({parts[0], parts[1], batch.samples}, job_.train.precision).sums;
+      const Tensor sums = trainable_.forward({parts[0], parts[1], batch.samples}).sums;
       const Tensor loss = (sums * parts[2].tensor()).sum();
       auto results =
           torch::autograd::grad({loss}, trainable, {parts[3].tensor()}, {}, false, /*allow_unused=*/true);
@@ -121,7 +95,7 @@ Tensor Replica::replayed_pass(const Batch& batch, const Tensor& weights, double 
   }
   if (!replay_->fits(inputs)) return pass(batch, weights, scale);
   const std::vector<Tensor>& results = replay_->run(inputs);
-  for (size_t i = stage_.trainable.size(); i-- > 0;) {
+  for (size_t i = trainable_.parameters().size(); i-- > 0;) {
     if (results[i].defined()) gradients_.add(i, results[i]);
   }
   return results.back();
@@ -135,6 +109,7 @@ Summary Replica::exchange(Flags flags) {
   values[0] = flags.stop ? 1 : 0;
   values[1] = flags.still_saving ? 1 : 0;
   values[2] = flags.save ? 1 : 0;
+  values[3] = buffers_.may_have_changed() ? 1 : 0;
   std::ranges::copy(used_, values + Summary::kFlags + group_.size());
 
   const Tensor all = at::zeros({head + buffers_.size()}, at::device(device_).dtype(at::kDouble));
@@ -142,9 +117,31 @@ Summary Replica::exchange(Flags flags) {
   all[Summary::kFlags + group_.rank()].copy_(loss_);
   summed_buffers_ = all.narrow(0, head, buffers_.size());
   if (group_.rank() == 0) buffers_.pack(summed_buffers_);
-  group_.all_reduce(all);
+  Work summing = group_.all_reduce(all);
   gradients_.wait();
+  summing.wait();
   return {Download(all.narrow(0, 0, head)), group_.size()};
+}
+
+void Replica::await(const Summary& summary) {
+  summary.await(group_);
+  if (summary.buffers_may_have_changed()) track_buffers();
+}
+
+void Replica::await_after_update(const Summary& summary) {
+  await(summary);
+  if (summary.buffers_may_have_changed()) buffers_.adopt(summed_buffers_);
+}
+
+/// Agrees on which buffers travel from now on, and exchanges this step's again with those among them.
+void Replica::track_buffers() {
+  buffers_.track(group_.total(buffers_.changes()));
+  summed_buffers_ = at::zeros({buffers_.size()}, at::device(device_).dtype(at::kDouble));
+  if (buffers_.size() == 0) return;
+  if (group_.rank() == 0) buffers_.pack(summed_buffers_);
+  group_.all_reduce(summed_buffers_).wait();
+  group_.receive(
+      Download(summed_buffers_.narrow(0, 0, 1)));  // The host must know that this one was whole too.
 }
 
 /// A rank that used every parameter knows the answer, so on a GPU the usual step does not wait for it.
@@ -154,7 +151,7 @@ void Replica::resolve_unused(const Summary& summary) {
   std::vector<std::string> unused;
   for (size_t i = 0; i < used_.size(); ++i) {
     used_[i] = summary.used(i);
-    if (!used_[i]) unused.push_back(stage_.trainable[i].name);
+    if (!used_[i]) unused.push_back(trainable_.parameters()[i].name);
   }
   if (unused.size() == used_.size()) {
     std::vector<std::string> labels;
@@ -191,31 +188,34 @@ bool Replica::update(const Summary& summary, const std::vector<Rate>& rates, dou
   }
   buffers_.adopt(summed_buffers_);
   optimizer_.step(rates, used_);
-  parameters_.share_updates(group_);
+  sharding_->share_updates();
   return true;
 }
 
-NamedTensors Replica::save() {
+NamedTensors Replica::weights() {
   buffers_.roll_back();
+  return trainable_.state_dict();
+}
+
+NamedTensors Replica::save() {
   NamedTensors tensors;
-  optimizer_.save(tensors, group_);
-  if (parameters_.sharded() && group_.rank() != 0) return {};
-  for (const auto& [name, tensor] : state_dict(*job_.model)) {
+  optimizer_.save(tensors, *sharding_);
+  if (!sharding_->gets_whole_state()) return {};
+  for (const auto& [name, tensor] : weights()) {
     tensors[kModelPrefix + name] = tensor.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
   }
   return tensors;
 }
 
 void Replica::load(const NamedTensors& tensors) {
-  load_state_dict(*job_.model, tensors, kModelPrefix);
-  const Tensor packed = at::empty({buffers_.size()}, at::device(device_).dtype(at::kDouble));
-  buffers_.pack(packed);
-  buffers_.adopt(packed);
+  trainable_.load_state_dict(tensors, kModelPrefix);
+  buffers_.adopt_all();
   optimizer_.load(tensors);
 }
 
 std::string Replica::describe() const {
-  return fmt::format("{} and {} of optimizer state", counted(parameters_.buckets().size(), "gradient bucket"),
+  return fmt::format("{} and {} of optimizer state",
+                     counted(sharding_->parameters().buckets().size(), "gradient bucket"),
                      bytes_text(optimizer_.state_bytes()));
 }
 

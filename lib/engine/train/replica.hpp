@@ -1,24 +1,17 @@
 #pragma once
 
-#include "dtrain/engine/checkpoint/tensor_file.hpp"
-#include "dtrain/engine/models/batch_norm.hpp"
+#include "checkpoint_policy.hpp"
 #include "dtrain/engine/parallel/flat_buffers.hpp"
+#include "dtrain/engine/parallel/gradients.hpp"
 #include "dtrain/engine/train/job.hpp"
 
 namespace dtrain::engine {
-
-/// What any rank can raise in a step, so that all act on it after the same one.
-struct Flags {
-  bool stop = false;
-  bool still_saving = false;
-  bool save = false;
-};
 
 /// What the ranks tell each other in each step, beside their gradients: flags, each rank's part of the loss,
 /// and which parameters were used.
 class Summary {
  public:
-  static constexpr int64_t kFlags = 3;
+  static constexpr int64_t kFlags = 4;
 
   Summary(Download download, int ranks) : download_(std::move(download)), ranks_(ranks) {}
 
@@ -26,6 +19,7 @@ class Summary {
   void await(Group& group) const { group.receive(download_); }
 
   Flags flags() const { return {values()[0] > 0, values()[1] > 0, values()[2] > 0}; }
+  bool buffers_may_have_changed() const { return values()[3] > 0; }
   std::span<const double> losses() const { return {values() + kFlags, static_cast<size_t>(ranks_)}; }
   double loss() const { return std::accumulate(losses().begin(), losses().end(), 0.0); }
   bool used(size_t parameter) const { return values()[kFlags + ranks_ + parameter] > 0; }
@@ -37,8 +31,9 @@ class Summary {
   int ranks_;
 };
 
-/// This rank's copy of the model, set up for one stage in one group. A step is backward(), exchange() and
-/// update(). Nothing that lasts changes before update(), which in an unsharded job needs no other rank.
+/// This rank's copy of the model, set up for one stage in one group. A step is backward(), exchange(),
+/// await() and update(). Nothing that lasts changes before update(), which in an unsharded job needs no other
+/// rank.
 class Replica {
  public:
   Replica(const Job& job, const Stage& stage, at::Device device, Group& group);
@@ -50,12 +45,20 @@ class Replica {
   void backward(const std::vector<Batch>& rounds, int64_t global_samples, int64_t step, double scale);
 
   Summary exchange(Flags flags);
+  /// Blocks the host until the exchange is whole.
+  void await(const Summary& summary);
+  /// In its place, for a host that runs ahead of its device. Buffers that begin to change are then late by a
+  /// step.
+  void await_after_update(const Summary& summary);
 
   /// Returns false, having changed no weight, if the scaled gradients have overflowed.
   bool update(const Summary& summary, const std::vector<Rate>& rates, double scale);
 
-  /// Host copies of all its tensors as of the last update. If the job is sharded, all ranks must call this.
+  /// Views of the model's tensors, as of the last update.
+  NamedTensors weights();
+  /// Host copies of those and of the optimizer's. If it saves_together(), all ranks must call this.
   NamedTensors save();
+  bool saves_together() const { return sharding_->gathers_together(); }
   void load(const NamedTensors& tensors);
 
   const Stage& stage() const { return stage_; }
@@ -66,15 +69,17 @@ class Replica {
   Tensor term_weights(const std::vector<Batch>& rounds, int64_t global_samples);
   Tensor pass(const Batch& batch, const Tensor& weights, double scale);
   Tensor replayed_pass(const Batch& batch, const Tensor& weights, double scale);
+  void track_buffers();
   bool unscale_and_clip(double scale);
   void resolve_unused(const Summary& summary);
 
   const Job& job_;
   const Stage& stage_;
+  Trainable& trainable_;
   at::Device device_;
   Group& group_;
   std::shared_ptr<StatisticsPool> pool_;  ///< With SyncBatchNorm.
-  FlatParameters parameters_;
+  std::unique_ptr<Sharding> sharding_;
   FlatBuffers buffers_;
   Gradients gradients_;
   Optimizer optimizer_;

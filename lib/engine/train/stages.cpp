@@ -24,12 +24,26 @@ void note_takeovers(const Stage& stage, const Options& optimizer) {
 
 /// Where each part of a stage is set: in the stage itself, or else for the whole job.
 struct StageSources {
-  Options epochs, frozen, loss, optimizer, scheduler;
+  Options length, frozen, loss, optimizer, scheduler;
 };
 
+ScheduleSpan read_length(const Options& options, int64_t steps_per_epoch) {
+  const bool in_epochs = options.has("epochs");
+  const bool in_steps = options.has("steps");
+  if (in_epochs && in_steps)
+    options.refuse("steps", "give this or epochs, not both; epochs=null removes that");
+  if (!in_epochs && !in_steps) options.refuse("epochs", "this key is required, or else steps");
+  int64_t steps = steps_per_epoch;
+  if (in_epochs) steps *= options.integer("epochs", kRequired, {1, 1e7});
+  if (in_steps) steps = options.integer("steps", kRequired, kSteps);
+  return {.steps = steps, .steps_per_epoch = steps_per_epoch, .given_in_steps = in_steps};
+}
+
 Stage read_stage(const Job& job, const StageSources& sources) {
-  const int64_t epochs = sources.epochs.integer("epochs", kRequired, {1, 1e7});
-  const auto patterns = read_patterns(sources.frozen, "frozen", job.model.get());
+  ScheduleSpan span = read_length(sources.length, std::max<int64_t>(job.steps_per_epoch(), 1));
+  const auto patterns =
+      read_patterns(sources.frozen, "frozen",
+                    job.model ? job.model->named_parameters().keys() : std::vector<std::string>());
   std::vector<NamedParameter> trainable;
   std::vector<std::string> frozen;
   std::set<const void*> seen;  // Tied weights have several names.
@@ -49,13 +63,14 @@ Stage read_stage(const Job& job, const StageSources& sources) {
   }
   const Options optimizer = sources.optimizer.section("optimizer");
   auto groups = read_parameter_groups(optimizer, trainable, frozen);
-  ScheduleSpan span{.epochs = epochs, .steps_per_epoch = std::max<int64_t>(job.steps_per_epoch(), 1)};
   for (const ParameterGroup& group : groups) span.base_rates.push_back(group.rule->base_rate());
-  Stage stage{.first_epoch = job.stages.empty() ? 0 : job.epochs(),
-              .epochs = epochs,
-              .trainable = std::move(trainable),
+  const auto objective = std::make_shared<Objective>(sources.loss, job.model, job.teacher);
+  Stage stage{.first_step = job.stages.empty() ? 0 : job.steps(),
+              .steps = span.steps,
+              .objective = objective,
+              .trainable = make_trainable({job.model, job.teacher, objective, std::move(trainable),
+                                           job.train.precision, job.train.channels_last}),
               .frozen = std::move(frozen),
-              .objective = {sources.loss, job.model, job.teacher},
               .groups = std::move(groups),
               .schedule = {sources.scheduler.section("scheduler"), span}};
   note_takeovers(stage, optimizer);
@@ -72,7 +87,9 @@ void read_stages(Job& job, const Options& root) {
     job.stages.push_back(read_stage(job, {train, model, root, root, root}));
     return;
   }
-  if (train.has("epochs")) train.refuse("epochs", "with stages, each stage gives its own epochs");
+  for (const char* length : {"epochs", "steps"}) {
+    if (train.has(length)) train.refuse(length, "with stages, each stage gives its own epochs or steps");
+  }
   const auto source = [&](const Options& stage, const Options& whole, const std::string& key) {
     if (whole.has(key) && std::ranges::all_of(stages, [&](const Options& other) { return other.has(key); })) {
       whole.refuse(key, "every stage has its own, so this one would never be used");

@@ -33,7 +33,8 @@ Crew::Crew(boost::asio::io_context& io, const options::Settings& settings, LogLa
       settings_(settings),
       layout_(layout),
       handlers_(std::move(handlers)),
-      environment_(node_environment(settings, uses_probe(settings) ? install_probe() : std::nullopt)),
+      environment_(node_environment(settings, uses_probe(settings) ? install_probe() : std::nullopt,
+                                    layout.run_folder())),
       spares_(io, settings, layout),
       sample_timer_(io),
       leftover_timer_(io) {}

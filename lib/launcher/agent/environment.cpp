@@ -18,7 +18,8 @@ double check_interval(const rendezvous::Rules& rules) {
 }  // namespace
 
 os::Environment node_environment(const options::Settings& settings,
-                                 const std::optional<std::filesystem::path>& probe) {
+                                 const std::optional<std::filesystem::path>& probe,
+                                 const std::optional<std::filesystem::path>& run_folder) {
   os::Environment environment = settings.environment;
   environment["LOCAL_WORLD_SIZE"] = std::to_string(settings.workers());
   environment["ROLE_NAME"] = settings.role;
@@ -30,11 +31,13 @@ os::Environment node_environment(const options::Settings& settings,
     log::debug("OMP_NUM_THREADS is 1 in each worker, since they share the node. Set it to change that.");
   }
 
-  for (const char* own : {channel::kSpareVariable, channel::kPreloadVariable, channel::kRegroupVariable}) {
+  for (const char* own : {channel::kSpareVariable, channel::kPreloadVariable, channel::kRegroupVariable,
+                          channel::kRunFolderVariable}) {
     environment.erase(own);  // Inherited if this launcher is itself a worker.
   }
   environment[channel::kCheckIntervalVariable] = fmt::to_string(check_interval(settings.job.rules));
   if (settings.may_restart()) environment[channel::kRegroupVariable] = "1";
+  if (run_folder && !settings.program.is_python()) environment[channel::kRunFolderVariable] = *run_folder;
   if (probe) {
     // The slash tells the probe that there was nothing here before.
     const auto before = os::lookup(environment, "PYTHONPATH");

@@ -62,6 +62,10 @@ fs::path LogLayout::error_file(int local_rank) const {
   return root_.empty() ? "" : attempt_folder() / std::to_string(local_rank) / "error.json";
 }
 
+std::optional<fs::path> LogLayout::run_folder() const {
+  return recorder_.run() ? std::optional(absolute(recorder_.run()->folder)) : std::nullopt;
+}
+
 void LogLayout::keep_late_output(UniqueFd stream) const {
   if (!recorder_.run()) return os::copy_in_background(std::move(stream), "/dev/null", std::nullopt);
   const fs::path file = recorder_.run()->output_folder() / "after-exit.log";

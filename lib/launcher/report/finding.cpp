@@ -105,6 +105,21 @@ void apply(Finding& finding, const Match& match) {
   }
 }
 
+Meaning meaning_of(channel::Failure failure) {
+  switch (failure) {
+    case channel::Failure::kMismatch:
+      return Meaning::kMismatch;
+    case channel::Failure::kNoStore:
+      return Meaning::kNoStore;
+    case channel::Failure::kTimedOut:
+      return Meaning::kTimedOut;
+    case channel::Failure::kLostPeer:
+      return Meaning::kLostPeer;
+    default:
+      return Meaning::kOwnError;
+  }
+}
+
 void read_exception(Finding& finding, const channel::Exception& exception) {
   const std::optional<Exit>& exit = finding.rank->exit;
   finding.failure = Cause{.kind = Kind::kException,
@@ -112,6 +127,10 @@ void read_exception(Finding& finding, const channel::Exception& exception) {
                           .traceback = exception.traceback,
                           .permanent = exception.permanent};
   if (exit && exit->code != 0 && exit->code != 128 + SIGTERM) finding.failure->exit_code = exit->code;
+  if (exception.failure != channel::Failure::kUntold) {
+    apply(finding, {.meaning = meaning_of(exception.failure), .rank = exception.peer});
+    return;
+  }
   const std::string messages = fmt::format("{}\n{}", exception.message, chain_messages(exception.traceback));
   const Match match = recognise(messages);
   apply(finding, match);

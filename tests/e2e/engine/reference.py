@@ -41,16 +41,20 @@ def build_scheduler(spec, optimizer, epochs, steps):
     return scheduler, interval
 
 
-def term_loss(spec, values):
+def term_loss(spec, values, class_axis):
     kind = spec["type"]
     ours = values[spec.get("input", "model")].float()
     theirs = values[spec.get("target", "teacher" if kind in ("KDLoss", "ATLoss") else "labels")]
+    if kind in ("KDLoss", "CrossEntropyLoss"):
+        ours = ours.movedim(class_axis, 1)
+        theirs = theirs.movedim(class_axis, 1) if theirs.is_floating_point() else theirs
     if kind == "KDLoss":
         heat, alpha = spec["temperature"], spec.get("alpha", 0)
         soft = functional.kl_div(
-            (ours / heat).log_softmax(1), (theirs.float() / heat).softmax(1), reduction="batchmean"
+            (ours / heat).log_softmax(1), (theirs.float() / heat).softmax(1), reduction="sum"
         )
-        return alpha * functional.cross_entropy(ours, values["labels"]) + (1 - alpha) * heat**2 * soft
+        hard = functional.cross_entropy(ours, values["labels"]) if alpha else 0
+        return alpha * hard + (1 - alpha) * heat**2 * soft / ours[:, 0].numel()
     if kind == "ATLoss":
         maps = [functional.normalize(features.pow(2).mean(1).flatten(1)) for features in (ours, theirs)]
         return (
@@ -58,17 +62,41 @@ def term_loss(spec, values):
             if spec.get("mode") == "paper"
             else functional.mse_loss(*maps)
         )
-    options = arguments(spec, "input", "target", "factor")
+    options = arguments(spec, "input", "target", "factor", "class_axis")
     if "weight" in options:
         options["weight"] = torch.tensor(options["weight"])
     return getattr(nn, kind)(**options)(ours, theirs)
 
 
+def metrics(spec, values, class_axis):
+    """Those that go with a job's first loss."""
+    spec = spec[0] if isinstance(spec, list) else spec
+    output = values["model"].float()
+    target = values["inputs" if spec.get("target") == "inputs" else "labels"]
+    if spec["type"] == "BCEWithLogitsLoss":
+        return {"accuracy": (output.sigmoid().round() == target.round()).double().mean().item()}
+    if target.is_floating_point():
+        images = target.dim() == 4 and spec["type"] != "CrossEntropyLoss"
+        return {"psnr": -10 * functional.mse_loss(output, target).log10().item()} if images else {}
+    scores = output.movedim(class_axis, -1)
+    if scores.shape[:-1] != target.shape:
+        return {}
+    counted = target != spec.get("ignore_index", -100)
+    scores, labels = scores[counted], target[counted]
+    found = {"accuracy": (scores.argmax(1) == labels).double().mean().item()}
+    if scores.shape[1] > 5:
+        found["top5_accuracy"] = (scores.topk(5).indices == labels[:, None]).any(1).double().mean().item()
+    if target.dim() > 1 and not values["inputs"].is_floating_point():
+        found["perplexity"] = functional.cross_entropy(scores, labels).exp().item()
+    return found
+
+
 class Reference:
     """Makes the starting weights, and points the job at them."""
 
-    def __init__(self, job, data=None, build=build_model):
+    def __init__(self, job, data=None, build=build_model, class_axis=1):
         self.spec = job.spec
+        self.class_axis = class_axis
         self.rates, self.losses, self.evaluations, self.values = [], [], [], {}
         self.data = data or {
             part: self._read(job.box.folder, self.spec["data"][part]) for part in ("train", "eval")
@@ -99,7 +127,7 @@ class Reference:
                     self.models["teacher"](inputs)
             self.model(inputs)
         terms = spec if isinstance(spec, list) else [spec]
-        return sum(term.get("factor", 1) * term_loss(term, self.values) for term in terms)
+        return sum(term.get("factor", 1) * term_loss(term, self.values, self.class_axis) for term in terms)
 
     def train(self, round_size=None):
         """`round_size` is how many samples BatchNorm sees at a time, if not the whole batch."""
@@ -166,9 +194,7 @@ class Reference:
         self.model.eval()
         inputs, labels = self.data["eval"]
         result = {"loss": self._loss(loss_spec, inputs, labels).item(), "samples": len(inputs)}
-        if labels.dtype == torch.long:
-            result["accuracy"] = (self.values["model"].argmax(1) == labels).double().mean().item()
-        self.evaluations.append(result)
+        self.evaluations.append(result | metrics(loss_spec, self.values, self.class_axis))
 
     def assert_matches(self, output, tolerance=1e-4):
         np.testing.assert_allclose([row["lr"] for row in output.steps()], self.rates, rtol=1e-9, atol=1e-15)

@@ -175,7 +175,7 @@ def test_other_images_under_the_same_names_are_another_job(box):
     job.run()
     job.run(output=None)
     draw(seed=1)
-    assert "data.train.sampled_files was" in job.run(status=2).text
+    assert "data.train.root was" in job.run(status=2).text
     assert "Training" in job.run(output=None).text
     draw(seed=0)
     assert "Training" not in job.run(output=None).text

@@ -46,7 +46,7 @@ CASES = [
 OURS = ("DTRAIN_ATTEMPT", "DTRAIN_JOB")
 # torchrun's own `import torch` leaves these, and shells set the rest.
 INCIDENTAL = re.compile(
-    r"_|PWD|OLDPWD|SHLVL|LC_CTYPE|XDG_STATE_HOME|KMP_\w+|TORCHINDUCTOR_CACHE_DIR|PYTEST_\w+"
+    r"_|PWD|OLDPWD|SHLVL|LC_CTYPE|XDG_\w+_HOME|KMP_\w+|TORCHINDUCTOR_CACHE_DIR|PYTEST_\w+"
 )
 
 

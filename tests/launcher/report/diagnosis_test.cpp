@@ -30,11 +30,20 @@ TEST_CASE("ranks that finish at different times have not failed") {
   CHECK_FALSE(job.diagnosis().root_cause);
 }
 
+TEST_CASE("a failure that a worker calls its own is not judged by its words") {
+  Job job(2);
+  job.raises(1, "cannot read Connection closed by peer.npy");
+  job[1].exception->failure = channel::Failure::kOwn;
+  CHECK(job.cause().kind == Kind::kException);
+  CHECK(job.cause().ranks == Ranks{1});
+}
+
 TEST_CASE("an exception is the cause even when its victims speak and exit first") {
   Job job(4);
   job.raises(0, kLostPeer);
   job.exits(0, 1);
-  job.raises(1, "lost its connection to rank 0");
+  job.raises(1, "whatever the engine says");
+  job[1].exception->failure = channel::Failure::kLostPeer;
   CHECK(job.diagnosis().confidence == Confidence::kOpen);
   CHECK(job.cause().kind == Kind::kUnknown);
 

@@ -4,9 +4,9 @@
 #include <future>
 #include <optional>
 
-#include "dtrain/common/error.hpp"
 #include "dtrain/engine/checkpoint/output_folder.hpp"
 #include "dtrain/engine/checkpoint/tensor_file.hpp"
+#include "dtrain/engine/core/errors.hpp"
 
 namespace dtrain::engine {
 
@@ -14,6 +14,9 @@ namespace dtrain::engine {
 inline constexpr const char* kCheckpointFormatKey = "dtrain_checkpoint_format";
 /// Goes before the names of the model's own tensors.
 inline constexpr const char* kModelPrefix = "model/";
+
+/// The model's own tensors in a checkpoint, still under that prefix.
+std::map<std::string, Tensor> model_in(const TensorFile& state);
 
 /// The files under checkpoints/ of an output folder: one sealed safetensors file for each step.
 class Checkpoints {
@@ -41,12 +44,6 @@ class Checkpoints {
   const OutputFolder& folder_;
   int64_t keep_;
   std::future<void> saving_;
-};
-
-/// Training has produced a NaN or an infinity. It would do so again after a restart.
-class NotFinite : public Error {
- public:
-  using Error::Error;
 };
 
 }  // namespace dtrain::engine

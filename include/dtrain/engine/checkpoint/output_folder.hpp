@@ -6,13 +6,21 @@
 
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/unique_fd.hpp"
-#include "dtrain/engine/config/job_file.hpp"
+#include "dtrain/engine/config/identity.hpp"
 
 namespace dtrain::engine {
 
 /// runs/NAME-HASH, by the settings that define the training. Throws UsageError.
-std::filesystem::path default_output(const std::string& name, const Settings& defining,
-                                     const Settings& identity);
+std::filesystem::path default_output(const std::string& name, const Identity& identity);
+
+/// Throws UsageError if the job could not use the folder, which need not exist yet. Leaves nothing behind.
+void check_output(const std::filesystem::path& folder, const Identity& identity);
+/// Throws UsageError if the folder's disk has no room for a checkpoint of that size.
+void require_room(const std::filesystem::path& folder, uint64_t bytes);
+
+/// Throws PermanentError for an errno value that a restart would meet again, such as a full disk's, and else
+/// Error.
+[[noreturn]] void throw_write_error(int error, const std::string& what);
 
 /// The right to write a job's output folder, which one worker holds at a time.
 ///
@@ -23,12 +31,14 @@ class OutputFolder {
  public:
   /// Throws UsageError if the folder belongs to another job, or another launch is using it.
   /// An empty `launch` is a launch of its own.
-  OutputFolder(std::filesystem::path folder, const Settings& identity, std::string launch, int attempt);
+  OutputFolder(std::filesystem::path folder, const Identity& identity, std::string launch, int attempt);
   OutputFolder(const OutputFolder&) = delete;
   OutputFolder& operator=(const OutputFolder&) = delete;
   ~OutputFolder();
 
   const std::filesystem::path& path() const { return folder_; }
+  /// Whether it was last written in a format whose fingerprints did not cover all the data.
+  bool took_data_on_trust() const { return took_data_on_trust_; }
 
   /// Creates or replaces a file, whole or not at all. Returns it, open for adding to. Throws Error.
   UniqueFd write(const std::filesystem::path& name, std::span<const std::string_view> parts,
@@ -45,6 +55,7 @@ class OutputFolder {
   std::filesystem::path folder_;
   std::filesystem::path claim_;
   UniqueFd lock_;
+  bool took_data_on_trust_ = false;
 };
 
 }  // namespace dtrain::engine

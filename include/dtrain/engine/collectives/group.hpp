@@ -22,8 +22,30 @@ struct ProcessGroupOptions {
   std::chrono::milliseconds timeout{600'000};
 };
 
-/// The workers of one attempt. Every rank starts the same collectives in the same order, on contiguous
-/// tensors, and leaves those tensors alone until wait() returns. Reductions are sums.
+class Group;
+
+/// A collective in progress, which its Group must outlive.
+class [[nodiscard]] Work {
+ public:
+  /// One that has finished.
+  Work() = default;
+  Work(Work&& other) noexcept { *this = std::move(other); }
+  Work& operator=(Work&& other) noexcept;
+  ~Work() = default;
+
+  /// What follows sees its result. It does not wait for collectives that were started later, and on a GPU the
+  /// host does not block at all. A second call does nothing.
+  void wait();
+
+ private:
+  friend class Group;
+
+  Group* group_ = nullptr;
+  channel::Collective collective_;
+};
+
+/// The workers of one attempt. Every rank starts the same collectives and waits for each, with the starts and
+/// the waits in the same order. Tensors are contiguous, and left alone until then. Reductions are sums.
 ///
 /// Any call may throw GroupBroken or what the watch throws. The group is then only fit to be destroyed,
 /// which never blocks, and the tensors of unfinished collectives may be overwritten at any later time.
@@ -37,15 +59,12 @@ class Group {
   int size() const { return size_; }
   std::string transport_name() const;
 
-  void all_reduce(const Tensor& tensor);
+  Work all_reduce(const Tensor& tensor);
   /// `part` gets this rank's share of the sum of `whole`, which may be spoilt.
-  void reduce_scatter(const Tensor& part, const Tensor& whole);
+  Work reduce_scatter(const Tensor& part, const Tensor& whole);
   /// `part` may be this rank's share of `whole`.
-  void all_gather(const Tensor& whole, const Tensor& part);
-  void broadcast(const Tensor& tensor, int root);
-
-  /// Work that follows sees the results of all that was started. On a GPU, the host does not block.
-  void wait();
+  Work all_gather(const Tensor& whole, const Tensor& part);
+  Work broadcast(const Tensor& tensor, int root);
 
   /// Blocks the host until the download has arrived, which it never would if another rank had died.
   Tensor receive(const Download& download);
@@ -60,7 +79,10 @@ class Group {
   void disconnect();
 
  private:
-  void start(const Operation& operation);
+  friend class Work;
+
+  Work start(Operation operation);
+  void wait(channel::Collective collective);
 
   int rank_;
   int size_;
@@ -68,7 +90,6 @@ class Group {
   Watch& watch_;
   std::unique_ptr<Transport> transport_;  ///< Null for a job of one.
   int64_t started_ = 0;
-  std::optional<channel::Collective> oldest_;  ///< Of those not waited for.
 };
 
 }  // namespace dtrain::engine

@@ -10,10 +10,25 @@
 
 namespace dtrain::engine {
 
-/// This rank cannot go on because of another: it has gone, or it has not answered in time.
-class GroupBroken : public Error {
+/// This rank cannot go on because of another.
+class PeerError : public Error {
  public:
-  using Error::Error;
+  template <typename... Args>
+  PeerError(channel::Failure failure, std::optional<int> peer, fmt::format_string<Args...> format,
+            Args&&... args)
+      : Error(format, std::forward<Args>(args)...), failure_(failure), peer_(peer) {}
+
+  channel::Exception report() const { return {.message = what(), .failure = failure_, .peer = peer_}; }
+
+ private:
+  channel::Failure failure_;
+  std::optional<int> peer_;
+};
+
+/// The other rank has gone, or has not answered in time. This one's state is sound, and can join a new group.
+class GroupBroken : public PeerError {
+ public:
+  using PeerError::PeerError;
 };
 
 /// Lets the rest of the worker see a wait for other ranks, from any thread, and break it off.

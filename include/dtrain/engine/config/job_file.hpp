@@ -8,20 +8,25 @@
 
 #include "dtrain/engine/config/document.hpp"
 #include "dtrain/engine/config/options.hpp"
+#include "dtrain/engine/config/settings.hpp"
 
 namespace dtrain::engine {
 
-/// Dotted keys and their values in a normal form, leaving out defaults.
-using Settings = std::map<std::string, std::string>;
+/// Where a job comes from.
+struct JobSource {
+  /// Throws UsageError if the file cannot be read.
+  static JobSource read(std::filesystem::path path, std::vector<std::string> overrides = {});
 
-/// The setting that stands for what the files of an image folder hold.
-inline constexpr const char* kSampledFilesKey = "sampled_files";
+  std::filesystem::path path;
+  std::string text;
+  std::vector<std::string> overrides;
+};
 
 /// A job file with its overrides, and the record of what components have made of it.
 class JobFile {
  public:
-  /// Throws UsageError if the file cannot be read or parsed.
-  JobFile(std::filesystem::path path, const std::vector<std::string>& overrides);
+  /// Throws UsageError if the file cannot be parsed.
+  explicit JobFile(const JobSource& source);
   JobFile(const JobFile&) = delete;
   JobFile& operator=(const JobFile&) = delete;
 
@@ -30,6 +35,7 @@ class JobFile {
   /// Throws one UsageError with every mistake, keys that nobody asked for included.
   void check();
 
+  /// The values that components have read, in a normal form.
   const Settings& settings() const { return settings_; }
   const std::set<std::string>& notes() const { return notes_; }
 

@@ -37,6 +37,8 @@ class Options {
 
   /// Whether the key is given, and not as null.
   bool has(const std::string& key) const;
+  /// Whether it is given as null, for the few keys where PyTorch's None is not the default.
+  bool is_null(const std::string& key) const;
   /// The key's value as it is written, unchecked; "" unless that is a plain value.
   std::string peek(const std::string& key) const;
 
@@ -61,6 +63,8 @@ class Options {
   std::vector<std::string> texts(const std::string& key, bool required = false) const;
   /// A height and a width, or one number for both.
   Pair pair(const std::string& key, std::optional<Pair> fallback, Range range = kCount) const;
+  /// The same, where either may be null, which gives 0.
+  Pair pair_with_nulls(const std::string& key, Range range) const;
 
   /// A missing section is an empty one.
   Options section(const std::string& key) const;
@@ -78,7 +82,7 @@ class Options {
 
   /// Tells the user, in the plan, what becomes of a key that has no effect of its own.
   void note(const std::string& key, const std::string& remark) const;
-  /// Adds a fact to the job's identity, as any value that differs from its default is added.
+  /// Adds a fact to the job's settings, as any value that differs from its default is added.
   void identify(const std::string& key, const std::string& value) const;
 
   /// A key's dotted name, such as "train.epochs".

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <span>
@@ -23,6 +24,13 @@ Bytes map_or_unpack_file(const std::filesystem::path& path);
 /// XXH3 of the parts put end to end, as 16 hexadecimal digits.
 std::string checksum(std::span<const std::string_view> parts);
 inline std::string checksum(std::string_view bytes) { return checksum({&bytes, 1}); }
+/// The same as a number.
+uint64_t checksum_number(std::string_view bytes);
+
+template <typename Plain>
+std::string_view bytes_of(std::span<const Plain> items) {
+  return {reinterpret_cast<const char*>(items.data()), items.size_bytes()};
+}
 
 /// Throws UsageError if `what` needs more memory than this machine has.
 void require_memory(double bytes, std::string_view what);

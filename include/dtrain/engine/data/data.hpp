@@ -4,6 +4,7 @@
 #include <span>
 
 #include "dtrain/engine/data/dataset.hpp"
+#include "dtrain/engine/data/order.hpp"
 #include "dtrain/engine/data/transforms.hpp"
 
 namespace dtrain::engine {
@@ -11,27 +12,46 @@ namespace dtrain::engine {
 /// The samples to train on, or those to evaluate on, with their transforms.
 struct Split {
   std::shared_ptr<Dataset> dataset;
-  std::vector<int64_t> indices;  ///< Which of the data set's samples.
+  int64_t size = 0;
+  Order index = std::identity();  ///< Of each of its samples, in the data set.
   std::vector<std::shared_ptr<Transform>> transforms;
   bool shuffle = false;
+  bool augments = true;  ///< Otherwise its transforms leave out what is random.
   bool channels_last = true;
   int64_t seed = 0;
 
-  int64_t size() const { return std::ssize(indices); }
-
   /// The indices in the order in which an epoch takes them.
-  std::vector<int64_t> order(int64_t epoch) const;
+  Order order(int64_t epoch) const;
 
   /// A sample's augmentation depends on the seed, the epoch and its index alone. Safe on several threads.
   Batch load(std::span<const int64_t> samples, int64_t epoch) const;
+  /// Up to `count` samples from its start.
+  Batch first(int64_t count) const;
 };
 
 /// The `data` section.
 struct Data {
-  static Data read(const Options& options, int64_t seed, bool channels_last);
+  /// Which data sets to open. One that is left closed is not checked, and need not exist.
+  struct Parts {
+    bool train = true;
+    bool eval = true;
+    bool test = true;
+  };
+
+  /// An `eval` that is held out of `train` opens that too.
+  static Data read(const Options& options, int64_t seed, bool channels_last, Parts parts);
+  /// The section of "train", "eval" or "test", with its paths starting from data.root.
+  static Options section(const Options& options, const std::string& part);
+
+  /// Numbers the classes of `eval` and `test` as `names` does, and makes those the job's.
+  void use_classes(const Options& options, std::vector<std::string> names);
+  /// The model starts with an embedding, so input bytes are tokens.
+  void expect_tokens() const;
 
   Split train;
   std::optional<Split> eval;
+  std::optional<Split> test;
+  std::vector<std::string> classes;  ///< By label, if they have names.
   bool drop_last = false;
   std::optional<int> threads;  ///< That load ahead, in each worker. By default it depends on the device.
   int prefetch = 2;            ///< Batches that each thread keeps ready.

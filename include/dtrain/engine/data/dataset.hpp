@@ -3,6 +3,7 @@
 #include <string>
 
 #include "dtrain/engine/config/registry.hpp"
+#include "dtrain/engine/config/settings.hpp"
 #include "dtrain/engine/core/tree.hpp"
 
 namespace dtrain::engine {
@@ -32,6 +33,19 @@ class Dataset {
   virtual std::vector<std::string> classes() const { return {}; }
   /// Gives evaluation data the training data's classes, so that a missing one does not shift the labels.
   virtual void number_classes(const std::vector<std::string>& /*classes*/) {}
+
+  /// For the job's identity: a checksum of all the data that each of its keys names. Throws UsageError.
+  virtual Settings fingerprints() const { return {}; }
+  /// The same as job.json's format 2 had them, for finding what was trained then.
+  virtual Settings sampled_fingerprints() const { return fingerprints(); }
+
+  /// Whether its samples are stretches of one text, with each token's successor as its target. Classes are
+  /// then on a model's last axis, and the samples are too many to list.
+  virtual bool is_token_sequence() const { return false; }
+  /// The model takes tokens, so input bytes are not to be scaled.
+  virtual void expect_tokens() {}
+  /// For the plan: what it does to the values in its files, if that could come as a surprise.
+  virtual std::string describe_values() const { return ""; }
 };
 
 Registry<Dataset>& datasets();

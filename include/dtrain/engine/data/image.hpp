@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <vector>
 
@@ -35,15 +34,5 @@ struct Image {
   /// Writes the values with their channels interleaved, and rows `row_floats` apart.
   void write(float* output, ptrdiff_t row_floats) const;
 };
-
-/// Interleaved 8-bit pixels.
-struct Bitmap {
-  std::shared_ptr<uint8_t[]> pixels;
-  int64_t height = 0, width = 0;
-};
-
-/// Decodes a JPEG or PNG file, whatever its suffix, to 1 (grey) or 3 (RGB) channels. Alpha is dropped.
-/// Throws UsageError, naming the file.
-Bitmap decode_image(const std::filesystem::path& path, int channels);
 
 }  // namespace dtrain::engine

@@ -29,6 +29,14 @@ class Transform {
  public:
   virtual ~Transform() = default;
   virtual void apply(Scene& scene, Random& random) const = 0;
+
+  /// What stands in for it where nothing may be random, as when predicting.
+  virtual void apply_without_chance(Scene& scene) const {
+    Random fixed(Purpose::kAugmentation, {});
+    apply(scene, fixed);
+  }
+  /// How it changes pixels' values, if it does. Training and evaluation should agree in that.
+  virtual std::string describe_value_change() const { return ""; }
 };
 
 Registry<Transform>& transforms();

@@ -18,7 +18,7 @@ bool wastes_gpus();
 /// GPU `local_rank`, or the CPU if `gpus` is 0. Throws UsageError if there are too few.
 at::Device device_for(int local_rank, int gpus);
 
-/// Makes it this thread's device, and sets up the allocator to suit it.
+/// Makes it this thread's device.
 void use_device(at::Device device);
 
 /// Restarts the generator behind dropout.

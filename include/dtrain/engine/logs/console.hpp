@@ -21,7 +21,7 @@ class Console {
 
   /// Call for every step, with the size of its global batch.
   void show_step(const Row& row, int64_t samples, bool logged);
-  void show_evaluation(const Row& row);
+  void show_evaluation(const Row& row, bool with_step);
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -15,6 +15,9 @@ class MetricsLog {
   /// that is done again is logged once, and one whose writer died just after it is not lost.
   MetricsLog(const OutputFolder& folder, const std::vector<Row>& latest, bool tensorboard);
 
+  /// The rows of evaluations that the folder's log has.
+  static std::vector<Row> evaluations(const OutputFolder& folder);
+
   /// Throws Error.
   void add(const Row& row);
 

@@ -1,25 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <optional>
-#include <string>
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "dtrain/engine/core/evaluation.hpp"
+
 namespace dtrain::engine {
-
-struct Evaluation {
-  double loss = 0;
-  std::optional<double> accuracy;  ///< If the model gives a score for each class of its labels.
-  int64_t samples = 0;
-
-  /// "loss" or "accuracy".
-  double metric(const std::string& name) const {
-    return name == "loss" ? loss : accuracy.value_or(std::numeric_limits<double>::quiet_NaN());
-  }
-  std::string describe() const;
-};
 
 /// A line of metrics.jsonl: of a training step, or of the evaluation after one.
 struct Row {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "dtrain/engine/config/registry.hpp"
-#include "dtrain/engine/core/tree.hpp"
+#include "dtrain/engine/losses/task.hpp"
 
 namespace dtrain::engine {
 
@@ -10,6 +10,7 @@ struct Operands {
   Tree input;   ///< The model's output, unless the job names an inner module.
   Tree target;  ///< The batch's target, unless the job names something else.
   Tree labels;  ///< Always the batch's target.
+  Task task;    ///< The loss's own, with its class axis found.
 };
 
 class Loss {
@@ -19,9 +20,12 @@ class Loss {
   /// The mean over the samples of one micro-batch. The engine weights it by their number.
   virtual Tensor forward(const Operands& operands) const = 0;
 
-  /// For a loss in which samples count unequally: how much these labels count in all. The engine then
+  /// For a loss in which samples count unequally: how much this target counts in all. The engine then
   /// divides by the global batch's total, in place of its number of samples.
-  virtual std::optional<Tensor> count(const Tree& /*labels*/) const { return std::nullopt; }
+  virtual std::optional<Tensor> count(const Tree& /*target*/) const { return std::nullopt; }
+
+  /// What it takes its input to be, which decides the metrics.
+  virtual Task task() const { return {}; }
 
   /// Where the target comes from if the job does not say.
   virtual std::string default_target() const { return "labels"; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "dtrain/engine/losses/loss.hpp"
+#include "dtrain/engine/losses/metrics.hpp"
 #include "dtrain/engine/models/model.hpp"
 
 namespace dtrain::engine {
@@ -9,15 +10,21 @@ namespace dtrain::engine {
 class Objective {
  public:
   struct Result {
-    Tree output;
     /// For each term, its factor times its sum over the samples. Divide by the totals of counts().
     Tensor sums;
+    /// What metrics() compare, unless the model is training.
+    Tree output, target;
   };
 
   /// Reads the `loss` key of `parent`: one loss or a list. `teacher` may be null.
   Objective(const Options& parent, std::shared_ptr<Model> model, std::shared_ptr<Model> teacher);
 
+  /// Finds each term's class axis, and the metrics, from a batch. Call it before the first use. Throws
+  /// UsageError.
+  void fit(const Batch& batch, bool token_sequence);
+
   bool uses_teacher() const;
+  const Metrics& metrics() const { return metrics_; }
 
   /// Runs the model, and the teacher without gradients, under autocast to `precision`.
   Result operator()(const Batch& batch, at::ScalarType precision) const;
@@ -32,23 +39,30 @@ class Objective {
   struct Source {
     std::string path;           ///< Such as "labels" or "teacher.layer2".
     Model::Tap* tap = nullptr;  ///< For an inner module.
+
+    bool is_data() const { return path == "labels" || path == "inputs"; }
   };
   struct Term {
+    Options options;
     std::shared_ptr<Loss> loss;
-    std::string type;
     double factor;
+    Task task;
     Source input, target;
-    std::string where;
   };
   using Values = std::map<std::string, Tree>;
 
   Source read_source(const Options& options, const std::string& key, const std::string& fallback) const;
+  Values run_models(const Batch& batch, at::ScalarType precision) const;
+  static void fit_term(Term& term, const Values& values, bool token_sequence);
+  void choose_metrics(const Values& values, bool token_sequence);
   static Tree fetch(const Source& source, const Values& values);
   static Tensor evaluate(const Term& term, const Values& values);
 
   std::shared_ptr<Model> model_;
   std::shared_ptr<Model> teacher_;
   std::vector<Term> terms_;
+  Metrics metrics_;
+  Source scored_output_, scored_target_;
 };
 
 }  // namespace dtrain::engine

@@ -15,7 +15,8 @@ class BatchNorm : public Layer {
   struct Settings {
     int64_t features;
     double eps = 1e-5;
-    double momentum = 0.1;
+    std::optional<double> momentum =
+        0.1;  ///< With none, the statistics are a plain average over all batches.
     bool affine = true;
     bool track_running_stats = true;
   };

@@ -108,6 +108,7 @@ class Sequential : public Model {
   Tree forward(const Tree& input) override;
 
   std::vector<Entry> entries_;
+  double parameter_bytes_ = 0;
 };
 
 }  // namespace dtrain::engine

@@ -25,10 +25,13 @@ class Model : public torch::nn::Module {
   Tap& tap() { return tap_ ? *tap_ : tap_.emplace(); }
   bool tapped() const { return tap_.has_value(); }
 
+  /// Whether its inputs are indices of an embedding. Bytes are then given to it as they are, not scaled.
+  virtual bool takes_tokens() const;
+
  protected:
   virtual Tree forward(const Tree& input) = 0;
 
-  /// Registers a parameter filled with `value`, unless the model would outgrow the machine's memory.
+  /// Registers a parameter filled with `value`, unless it would outgrow the machine's memory.
   Tensor add_parameter(const std::string& name, at::IntArrayRef shape, double value = 0);
 
  private:
@@ -50,8 +53,12 @@ class Layer : public Model {
 /// Whole models and the layers of a Sequential alike.
 Registry<Model>& models();
 
-/// Reads a list of patterns, each of which must cover some of the model's parameters. `model` may be null.
-std::vector<std::string> read_patterns(const Options& options, const std::string& key, const Model* model);
+/// Throws UsageError if a model of this many bytes could not be trained on this machine.
+void require_memory_for_model(double bytes);
+
+/// Reads a list of patterns, each of which must cover some of the tensors' `names`, if there are any.
+std::vector<std::string> read_patterns(const Options& options, const std::string& key,
+                                       const std::vector<std::string>& names);
 
 using NamedTensors = std::map<std::string, Tensor>;
 

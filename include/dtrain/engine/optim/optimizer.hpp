@@ -3,6 +3,7 @@
 #include <map>
 
 #include "dtrain/engine/optim/groups.hpp"
+#include "dtrain/engine/parallel/sharding.hpp"
 
 namespace dtrain::engine {
 
@@ -17,8 +18,8 @@ class Optimizer {
   void step(const std::vector<Rate>& rates, const std::vector<bool>& used);
 
   /// Adds host copies such as "optimizer/0.weight/exp_avg", which no sharding shows in. See
-  /// FlatParameters::gather.
-  void save(std::map<std::string, Tensor>& tensors, Group& group) const;
+  /// Sharding::gather.
+  void save(std::map<std::string, Tensor>& tensors, const Sharding& sharding) const;
   void load(const std::map<std::string, Tensor>& tensors);
 
   size_t state_bytes() const;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "dtrain/engine/config/registry.hpp"
+#include "dtrain/engine/core/rounding.hpp"
 
 namespace dtrain::engine {
 
@@ -26,9 +27,12 @@ struct SchedulePosition {
 
 /// What the plan tells a scheduler, which therefore cannot disagree with it.
 struct ScheduleSpan {
-  int64_t epochs = 1;
+  int64_t steps = 1;
   int64_t steps_per_epoch = 1;
+  bool given_in_steps = false;     ///< The job says `steps`, not `epochs`.
   std::vector<double> base_rates;  ///< For each parameter group.
+
+  int64_t epochs() const { return divide_up(steps, steps_per_epoch); }
 };
 
 /// A scheduler is a function of the position, so there is no object to step too often or too seldom.
@@ -38,7 +42,7 @@ class Scheduler {
 
   virtual Rate rate(size_t group, const SchedulePosition& position) const = 0;
 
-  /// The evaluation metric that observe() needs after each epoch, or "".
+  /// The evaluation metric that observe() needs after each evaluation, or "".
   virtual std::string metric() const { return ""; }
   virtual void observe(double /*metric*/, SchedulePosition& /*position*/) const {}
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "dtrain/engine/collectives/group.hpp"
+#include "dtrain/engine/core/tree.hpp"
 
 namespace dtrain::engine {
 
@@ -42,19 +42,11 @@ class FlatParameters {
   /// In the order given.
   const std::vector<Entry>& entries() const { return entries_; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
-  bool sharded() const { return shards_ > 1; }
 
   Tensor new_owned_buffer() const;
 
   /// The entry's place, in its own shape, in a buffer that starts at `origin` of the flat one.
   static Tensor view(const Entry& entry, const Tensor& buffer, int64_t origin = 0);
-
-  /// Gives every rank the shards that the others have updated.
-  void share_updates(Group& group) const;
-
-  /// A flat copy of an owned buffer, on the host. If the job is sharded, all ranks must call this and only
-  /// rank 0 gets it.
-  Tensor gather(const Tensor& owned, Group& group) const;
 
  private:
   void close_bucket(Bucket& bucket, int shard);

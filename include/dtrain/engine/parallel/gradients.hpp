@@ -1,6 +1,5 @@
 #pragma once
 
-#include "dtrain/engine/parallel/flat_parameters.hpp"
 #include "dtrain/engine/parallel/options.hpp"
 
 namespace dtrain::engine {
@@ -9,7 +8,8 @@ namespace dtrain::engine {
 /// bucket by bucket while the last pass is still running.
 class Gradients {
  public:
-  Gradients(const FlatParameters& parameters, ParallelOptions options, Group& group);
+  /// Without `overlap`, buckets leave only at flush().
+  Gradients(Sharding& sharding, at::ScalarType exchange_type, bool overlap);
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
   ~Gradients();
@@ -22,7 +22,7 @@ class Gradients {
 
   /// Starts the buckets that are left. Returns which parameters this rank had a gradient for.
   std::vector<bool> flush();
-  /// Waits for the exchange, and for whatever else the group has started.
+  /// Waits for the buckets that have left.
   void wait();
 
   /// The sums, as an owned buffer. Unused parameters have zeros.
@@ -32,7 +32,8 @@ class Gradients {
 
  private:
   struct Bucket {
-    Tensor local;    ///< This rank's gradients. With sharded gradients, only from the first until it is sent.
+    Tensor local;  ///< This rank's gradients. The sharding may not keep them from step to step.
+    Work sending;
     Tensor summed;   ///< In flight, where the sum does not arrive in owned_ itself.
     size_t missing;  ///< Gradients that the last pass has yet to give.
   };
@@ -41,8 +42,9 @@ class Gradients {
   void send(size_t index);
 
   const FlatParameters& parameters_;
-  ParallelOptions options_;
-  Group& group_;
+  Sharding& sharding_;
+  at::ScalarType exchange_type_;
+  bool overlap_;
   Tensor owned_;
   std::vector<Bucket> buckets_;
   std::vector<bool> used_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "dtrain/engine/collectives/group.hpp"
+#include "dtrain/engine/parallel/sharding.hpp"
 
 namespace dtrain::engine {
 
@@ -15,13 +15,11 @@ struct DdpOptions {
   at::ScalarType exchange_type = at::kFloat;
 };
 
-enum class Sharding { kNone, kOptimizer, kGradients };
-
 /// The `parallel` section.
 struct ParallelOptions {
   static ParallelOptions read(const Options& options, bool on_gpu);
 
-  Sharding shard = Sharding::kNone;
+  ShardingStrategy shard = ShardingStrategy::kNone;
   bool sync_batch_norm = false;
   DdpOptions ddp;
   ProcessGroupOptions process_group;

@@ -2,73 +2,60 @@
 
 #include <filesystem>
 
+#include "dtrain/engine/config/identity.hpp"
 #include "dtrain/engine/config/job_file.hpp"
-#include "dtrain/engine/data/batching.hpp"
-#include "dtrain/engine/data/data.hpp"
-#include "dtrain/engine/losses/objective.hpp"
 #include "dtrain/engine/optim/optimizer.hpp"
-#include "dtrain/engine/optim/scaler.hpp"
-#include "dtrain/engine/parallel/gradients.hpp"
+#include "dtrain/engine/train/options.hpp"
+#include "dtrain/engine/train/trainable.hpp"
+#include "dtrain/engine/train/weights.hpp"
 
 namespace dtrain::engine {
 
-/// Epochs that share a loss, an optimizer and a schedule. A job without `stages` is one stage.
+/// Steps that share a loss, an optimizer and a schedule. A job without `stages` is one stage.
 struct Stage {
-  int64_t first_epoch;
-  int64_t epochs;
-  std::vector<NamedParameter> trainable;
+  int64_t first_step;
+  int64_t steps;
+  std::shared_ptr<Objective> objective;
+  std::shared_ptr<Trainable> trainable;
   std::vector<std::string> frozen;
-  Objective objective;
   std::vector<ParameterGroup> groups;
   Schedule schedule;
-};
 
-struct EarlyStopping {
-  std::string metric;
-  int64_t patience;
-  double min_delta;
-};
-
-/// The `train` section.
-struct TrainOptions {
-  int64_t global_batch = 1;
-  std::optional<int64_t> micro_batch;
-  bool on_gpu = false;
-  at::ScalarType precision = at::kFloat;
-  std::optional<LossScaler> scaler;  ///< With fp16.
-  std::optional<double> clip_norm;
-  std::optional<double> clip_value;
-  std::optional<EarlyStopping> early_stopping;
-  int64_t log_every = 1;
-  bool tensorboard = true;
-  bool channels_last = true;
-  bool cuda_graph = false;
-};
-
-/// The `checkpoint` section.
-struct CheckpointOptions {
-  std::optional<int64_t> every_steps;  ///< Otherwise after each epoch.
-  int64_t keep = 1;
-  std::string best;  ///< The metric by which to keep the best weights; "" for none.
+  int64_t end() const { return first_step + steps; }
 };
 
 /// A job that has been read and found sound, with its data open and its models built on the CPU.
+///
+/// Steps are its unit. They run on through epochs, which are passes over the data, whatever the stage.
 struct Job {
-  /// Throws UsageError with all its mistakes. One sample is run through every stage to find misfits.
-  static Job load(const std::filesystem::path& path, const std::vector<std::string>& overrides);
+  /// Throws UsageError with all its mistakes. Some samples are run through every stage to find misfits.
+  static Job load(const JobSource& source);
 
-  int64_t epochs() const { return stages.back().first_epoch + stages.back().epochs; }
+  /// Of the training data, in an epoch.
+  int64_t samples() const;
+  Batching batching(int ranks) const { return train.batching(samples(), ranks); }
   int64_t steps_per_epoch() const { return batching(1).steps(); }
-  int64_t steps() const { return epochs() * steps_per_epoch(); }
-  /// The last stage, once all epochs are over.
-  const Stage& stage_of(int64_t epoch) const;
-  Batching batching(int ranks) const;
+  int64_t steps() const { return stages.back().end(); }
+  int64_t epochs() const { return divide_up(steps(), steps_per_epoch()); }
+
+  // These take a count of finished steps.
+
+  /// The stage of the next step; the last stage, once all are over.
+  const Stage& stage_after(int64_t step) const;
+  /// Whether one of the regular evaluations follows. Others follow the end of each stage.
+  bool evaluates_regularly_after(int64_t step) const;
+  bool ends_stage(int64_t step) const { return step == stage_after(step - 1).end(); }
+  /// Whether an epoch or a stage ends there, or an evaluation follows.
+  bool pauses_after(int64_t step) const;
+
+  /// The least that one checkpoint takes.
+  uint64_t checkpoint_bytes() const;
 
   std::shared_ptr<JobFile> file;
   std::string name;
   int64_t seed = 0;
+  Identity identity;
   std::filesystem::path output;
-  Settings identity;  ///< What may not change on a resume.
   TrainOptions train;
   ParallelOptions parallel;
   CheckpointOptions checkpoint;
@@ -76,9 +63,10 @@ struct Job {
   std::shared_ptr<Model> model;
   std::shared_ptr<Model> teacher;  ///< Null without one.
   std::vector<Stage> stages;
+  OutputLabels labels;  ///< For the files of weights.
 };
 
-/// What `dtrain check` prints.
+/// What `dtrain check` prints. Throws UsageError if the job could not write its output.
 std::string describe_plan(const Job& job, int ranks);
 
 }  // namespace dtrain::engine

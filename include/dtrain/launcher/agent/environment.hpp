@@ -10,7 +10,8 @@ namespace dtrain::agent {
 
 /// What every worker of this node gets, in any attempt.
 os::Environment node_environment(const options::Settings& settings,
-                                 const std::optional<std::filesystem::path>& probe);
+                                 const std::optional<std::filesystem::path>& probe,
+                                 const std::optional<std::filesystem::path>& run_folder);
 
 /// What depends on the worker and the attempt. A spare or a halted worker takes these on when it starts.
 os::Environment attempt_variables(const options::Settings& settings, const rendezvous::Rules& rules,

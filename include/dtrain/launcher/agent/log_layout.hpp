@@ -29,6 +29,7 @@ class LogLayout {
   output::Route route(int local_rank, options::StreamBit stream);
   /// Empty if the run has no files.
   std::filesystem::path error_file(int local_rank) const;
+  std::optional<std::filesystem::path> run_folder() const;
   /// Keeps, within the run's limit, what a successful job's leftovers write after the launcher has gone.
   void keep_late_output(UniqueFd stream) const;
 

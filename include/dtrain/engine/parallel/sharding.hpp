@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+
+#include "dtrain/engine/collectives/group.hpp"
+#include "dtrain/engine/parallel/flat_parameters.hpp"
+
+namespace dtrain::engine {
+
+/// What the ranks divide among them: nothing, the optimizer's state (ZeRO-1), or the gradients too (ZeRO-2).
+enum class ShardingStrategy { kNone, kOptimizer, kGradients };
+
+/// Whether each rank holds the whole state, which then outlives any of them.
+inline bool is_replicated(ShardingStrategy strategy) { return strategy == ShardingStrategy::kNone; }
+
+/// Lays the parameters out for one group, and alone knows which rank holds what.
+class Sharding {
+ public:
+  /// A bucket's sum on its way to the rank that owns it.
+  struct Reduction {
+    Work work;
+    Tensor sum;  ///< This rank's share: the place that was offered, if that can take it.
+  };
+
+  static std::unique_ptr<Sharding> make(ShardingStrategy strategy,
+                                        const std::vector<NamedParameter>& parameters, int64_t bucket_bytes,
+                                        Group& group);
+  virtual ~Sharding() = default;
+
+  const FlatParameters& parameters() const { return parameters_; }
+  bool alone() const { return group_.size() == 1; }
+
+  /// Where this rank adds up a bucket's gradients, before they are summed into `owned`.
+  virtual Tensor local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const = 0;
+  /// Whether those stay allocated once they have been sent.
+  virtual bool keeps_local_gradients() const = 0;
+  /// Starts summing a bucket. `place` is its part of the owned buffer.
+  virtual Reduction reduce(const Tensor& local, const Tensor& place) const = 0;
+  /// Turns a figure of an owned buffer into one of the whole, the same on all ranks.
+  virtual void sum_over_shards(const Tensor& figure) const = 0;
+  /// Gives every rank the parameters that the others have updated.
+  virtual void share_updates() const = 0;
+
+  /// Whether all ranks must call gather() for any to get the result.
+  virtual bool gathers_together() const = 0;
+  virtual bool gets_whole_state() const = 0;
+  /// A flat copy of an owned buffer, on the host. Undefined unless this rank gets_whole_state().
+  virtual Tensor gather(const Tensor& owned) const = 0;
+
+ protected:
+  Sharding(FlatParameters parameters, Group& group) : parameters_(std::move(parameters)), group_(group) {}
+
+  Group& group() const { return group_; }
+
+ private:
+  FlatParameters parameters_;
+  Group& group_;
+};
+
+}  // namespace dtrain::engine

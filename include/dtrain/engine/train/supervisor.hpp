@@ -1,0 +1,29 @@
+#pragma once
+
+#include "dtrain/engine/collectives/watch.hpp"
+
+namespace dtrain::engine {
+
+/// The attempt has been ended from outside, or a stop has come before there was anything to save.
+class Interrupted : public std::exception {};
+
+/// All that a training needs from the program around it, which owns the process, its signals and its
+/// launcher.
+class Supervisor {
+ public:
+  virtual ~Supervisor() = default;
+
+  /// Its check() throws Interrupted.
+  virtual Watch& watch() = 0;
+  /// Whether the job should save and stop.
+  virtual bool stop_requested() const = 0;
+  /// Whether it has been asked to save and go on, since the last call.
+  virtual bool take_save_request() = 0;
+
+  /// The ranks are in step, so a stop must no longer interrupt: they will agree on when to stop.
+  virtual void begin_training() = 0;
+  /// Called for every step.
+  virtual void report_progress(const channel::Progress& progress) = 0;
+};
+
+}  // namespace dtrain::engine

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "dtrain/engine/train/job.hpp"
+#include "dtrain/engine/train/supervisor.hpp"
+
+namespace dtrain::engine {
+
+class Attempt;
+class Recorder;
+
+/// One worker's part in a job, through all the attempts that the worker survives.
+class Training {
+ public:
+  /// One that `regroups` keeps its state when an attempt breaks, and offers it to the next.
+  Training(const Job& job, Supervisor& supervisor, bool regroups);
+  /// Cuts off the other ranks and waits for the disk, so tell of any error first.
+  ~Training();
+
+  /// Takes part in one attempt. Returns true if the job has finished, and false if it was asked to stop and
+  /// its state is saved. After GroupBroken or Interrupted it may be called again.
+  bool run(const Placement& placement);
+
+  /// Between attempts: writes a checkpoint of the state that it kept, if it can still write the output.
+  void save_alone();
+
+  /// For a spare: runs a throwaway pass, so that kernels are compiled and memory is touched ahead of need.
+  void warm_up(int ranks);
+
+ private:
+  void leave();
+
+  const Job& job_;
+  Supervisor& supervisor_;
+  bool regroups_;
+  std::optional<at::Device> device_;  ///< Chosen by the first attempt.
+  std::optional<TensorFile> kept_;    ///< The state between attempts.
+  std::unique_ptr<Recorder> recorder_;
+  std::unique_ptr<Attempt> attempt_;
+};
+
+}  // namespace dtrain::engine

@@ -1,0 +1,92 @@
+#include "dtrain/engine/parallel/sharding.hpp"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros.h>
+
+namespace dtrain::engine {
+namespace {
+
+/// Every rank owns everything, as in DDP.
+class Replicated : public Sharding {
+ public:
+  Replicated(const std::vector<NamedParameter>& parameters, int64_t bucket_bytes, Group& group)
+      : Sharding({parameters, bucket_bytes, /*shard=*/0, /*shards=*/1}, group) {}
+
+  Tensor local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const override {
+    return bucket.whole.of(owned);
+  }
+  bool keeps_local_gradients() const override { return true; }
+
+  Reduction reduce(const Tensor& local, const Tensor& place) const override {
+    return {group().all_reduce(local), local.dtype() == place.dtype() ? place : local};
+  }
+
+  void sum_over_shards(const Tensor&) const override {}
+  void share_updates() const override {}
+
+  bool gathers_together() const override { return false; }
+  bool gets_whole_state() const override { return true; }
+  Tensor gather(const Tensor& owned) const override {
+    return owned.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
+  }
+};
+
+/// Every rank holds all the parameters, and updates one shard of each bucket.
+class Zero : public Sharding {
+ public:
+  Zero(const std::vector<NamedParameter>& parameters, int64_t bucket_bytes, Group& group,
+       bool shards_gradients)
+      : Sharding({parameters, bucket_bytes, group.rank(), group.size()}, group),
+        shards_gradients_(shards_gradients) {}
+
+  Tensor local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const override {
+    return at::zeros({bucket.whole.size}, owned.options());
+  }
+  bool keeps_local_gradients() const override { return !shards_gradients_; }
+
+  Reduction reduce(const Tensor& local, const Tensor& place) const override {
+    const Tensor sum = local.dtype() == place.dtype() ? place : at::empty_like(place, local.options());
+    return {group().reduce_scatter(sum, local), sum};
+  }
+
+  void sum_over_shards(const Tensor& figure) const override { group().all_reduce(figure).wait(); }
+
+  void share_updates() const override {
+    const Tensor& values = parameters().values();
+    std::vector<Work> gathers;
+    for (const auto& bucket : parameters().buckets()) {
+      gathers.push_back(group().all_gather(bucket.whole.of(values), bucket.mine.of(values)));
+    }
+    for (Work& gather : gathers) gather.wait();
+  }
+
+  bool gathers_together() const override { return true; }
+  bool gets_whole_state() const override { return group().rank() == 0; }
+
+  Tensor gather(const Tensor& owned) const override {
+    Tensor flat = gets_whole_state() ? at::empty({parameters().values().numel()}) : Tensor();
+    for (const auto& bucket : parameters().buckets()) {
+      const Tensor whole = at::empty({bucket.whole.size}, owned.options());
+      group().all_gather(whole, bucket.owned.of(owned)).wait();
+      if (flat.defined()) bucket.whole.of(flat).copy_(group().receive(Download(whole)));
+    }
+    return flat;
+  }
+
+ private:
+  bool shards_gradients_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sharding> Sharding::make(ShardingStrategy strategy,
+                                         const std::vector<NamedParameter>& parameters, int64_t bucket_bytes,
+                                         Group& group) {
+  if (is_replicated(strategy) || group.size() == 1) {
+    return std::make_unique<Replicated>(parameters, bucket_bytes, group);
+  }
+  return std::make_unique<Zero>(parameters, bucket_bytes, group, strategy == ShardingStrategy::kGradients);
+}
+
+}  // namespace dtrain::engine

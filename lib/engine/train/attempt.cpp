@@ -1,0 +1,94 @@
+#include "attempt.hpp"
+
+#include <algorithm>
+
+#include "dtrain/common/clock.hpp"
+#include "dtrain/engine/train/agreement.hpp"
+#include "selection.hpp"
+
+namespace dtrain::engine {
+
+Attempt::Attempt(const Job& job, Supervisor& supervisor, Recorder& recorder, const Placement& placement,
+                 at::Device device)
+    : job_(job),
+      supervisor_(supervisor),
+      recorder_(recorder),
+      placement_(placement),
+      device_(device),
+      group_(placement, job.parallel.process_group, device, supervisor.watch()) {}
+
+void Attempt::join(const std::optional<TensorFile>& kept, bool regroups) {
+  // The job is that of the worker whose state has come furthest, or else rank 0's. Nothing is written before
+  // all are known to share it.
+  const auto progress = gather_numbers(kept ? state_in(*kept).progress() : -1, group_);
+  const auto source = static_cast<int>(std::ranges::max_element(progress) - progress.begin());
+  confirm_same_job(job_.identity.shared(), source, device_, group_);
+  recorder_.reopen(placement_);
+
+  const bool in_memory = progress[source] >= 0;
+  const TensorFile agreed = in_memory ? from_memory(kept, progress, source) : from_disk();
+  State state = state_in(agreed);
+  if (state.step > job_.steps()) {
+    throw UsageError("{} has been trained for {} steps, and this job has only {}; choose another output",
+                     job_.output.native(), state.step, job_.steps());
+  }
+  adapt(state, job_);
+  const bool finished = is_finished(state, job_);
+  recorder_.begin(state, finished);
+  // A GPU is kept a step ahead of the host, unless the host must know that an exchange was whole before it
+  // updates.
+  const Loop::Settings settings{.loading = job_.train.loading(job_.data, job_.samples(), placement_, device_),
+                                .runs_ahead = device_.is_cuda() && !regroups,
+                                .starts_saved = !in_memory};
+  loop_.emplace(job_, supervisor_, recorder_, group_, settings, std::move(state), agreed.tensors);
+  supervisor_.begin_training();
+  if (!finished) recorder_.messages().started(group_, device_, loop_->replica().describe());
+}
+
+TensorFile Attempt::from_memory(const std::optional<TensorFile>& kept, const std::vector<int64_t>& progress,
+                                int source) {
+  const auto holders = std::ranges::count(progress, progress[source]);
+  if (holders > 1) {
+    const bool holds = progress[group_.rank()] == progress[source];
+    const int64_t step = gather_numbers(holds ? state_in(*kept).step : 0, group_)[source];
+    confirm_same_weights(holds ? std::optional(checksum_of(model_in(*kept))) : std::nullopt, step, group_);
+  }
+  TensorFile held =
+      holders == group_.size() ? *kept : hand_over(kept.value_or(TensorFile()), source, device_, group_);
+  recorder_.messages().going_on(state_in(held).step, source);
+  return held;
+}
+
+TensorFile Attempt::from_disk() {
+  std::optional<TensorFile> found = recorder_.load();
+  recorder_.messages().starting_from(found ? std::optional(state_in(*found).step) : std::nullopt,
+                                     placement_.attempt);
+  if (!found && group_.rank() == 0) {
+    found = {.metadata = {{State::kKey, State{.started_at = wall_seconds()}.encode()}}};
+    for (const auto& [name, tensor] : job_.stages.front().trainable->state_dict()) {
+      found->tensors[kModelPrefix + name] = tensor.clone();
+    }
+  }
+  return hand_over(std::move(found).value_or(TensorFile()), 0, device_, group_);
+}
+
+bool Attempt::run() {
+  Loader loader(job_.data.train, loop_->settings().loading, job_.steps());
+  loop_->run(loader);
+  recorder_.wait();
+  const bool finished = is_finished(loop_->state(), job_);
+  finished ? finish() : recorder_.messages().stopped(loop_->state().step);
+  group_.close();
+  return finished;
+}
+
+void Attempt::finish() {
+  const State& state = loop_->state();
+  recorder_.write_weights("model.safetensors", loop_->confirmed_weights());
+  std::optional<Evaluation> result = state.evaluated ? state.evaluated->eval : std::nullopt;
+  if (!result && job_.data.eval) result = loop_->evaluate();
+  gather_numbers(0, group_);  // No rank has succeeded before the file is there.
+  recorder_.messages().finished(state.step, stopped_early(state, job_), result, group_.size());
+}
+
+}  // namespace dtrain::engine

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "loop.hpp"
+
+namespace dtrain::engine {
+
+/// One process group's share of the training: it agrees on the job and on a state, and trains from there.
+/// Any call but the last three may throw GroupBroken or Interrupted.
+class Attempt {
+ public:
+  /// Waits for all the ranks.
+  Attempt(const Job& job, Supervisor& supervisor, Recorder& recorder, const Placement& placement,
+          at::Device device);
+
+  /// `kept` is the state that this worker has from an earlier attempt. If it `regroups`, it may keep this
+  /// one's.
+  void join(const std::optional<TensorFile>& kept, bool regroups);
+  /// Returns whether the job has finished. Otherwise it was asked to stop, and has saved.
+  bool run();
+
+  void disconnect() { group_.disconnect(); }
+  bool joined() const { return loop_.has_value(); }
+  /// The state as of the last finished step, of a job that is not sharded.
+  TensorFile snapshot() { return loop_->snapshot(); }
+
+ private:
+  TensorFile from_memory(const std::optional<TensorFile>& kept, const std::vector<int64_t>& progress,
+                         int source);
+  TensorFile from_disk();
+  void finish();
+
+  const Job& job_;
+  Supervisor& supervisor_;
+  Recorder& recorder_;
+  Placement placement_;
+  at::Device device_;
+  Group group_;
+  std::optional<Loop> loop_;
+};
+
+}  // namespace dtrain::engine

@@ -1,0 +1,169 @@
+#include "loop.hpp"
+
+#include <cmath>
+
+#include <fmt/ranges.h>
+
+#include "dtrain/common/clock.hpp"
+#include "dtrain/engine/train/agreement.hpp"
+#include "dtrain/engine/train/evaluate.hpp"
+#include "selection.hpp"
+
+namespace dtrain::engine {
+namespace {
+
+// More than rank 0 can be behind the others when it dies, so that its successor can complete the log.
+constexpr size_t kRowsKept = 4;
+constexpr double kSmallestScale = 1e-6;
+
+/// With fp16 an overflow is answered by a smaller scale, until no scale is left to try.
+void require_finite(const Summary& summary, const Row& row) {
+  if (row.scale && *row.scale >= kSmallestScale) return;
+  if (!std::isfinite(summary.loss())) {
+    std::vector<size_t> ranks;
+    for (size_t rank = 0; rank < summary.losses().size(); ++rank) {
+      if (!std::isfinite(summary.losses()[rank])) ranks.push_back(rank);
+    }
+    throw NotFinite("the loss is not finite ({}) at step {} on rank{} {}. Check the data, or lower the rate",
+                    std::abs(summary.loss()), row.step, ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "));
+  }
+  if (row.skipped)
+    throw NotFinite("gradients overflow at step {} however far the loss is scaled down; try bf16", row.step);
+}
+
+}  // namespace
+
+Loop::Loop(const Job& job, Supervisor& supervisor, Recorder& recorder, Group& group, const Settings& settings,
+           State state, const NamedTensors& tensors)
+    : job_(job),
+      supervisor_(supervisor),
+      recorder_(recorder),
+      group_(group),
+      settings_(settings),
+      state_(std::move(state)),
+      checkpoints_(job.checkpoint.every_steps,
+                   settings.starts_saved ? std::optional(state_.progress()) : std::nullopt,
+                   monotonic_seconds()) {
+  replica_.emplace(job, job.stage_after(state_.concluded), settings.loading.device, group);
+  replica_->load(tensors);
+}
+
+void Loop::run(BatchSource& source) {
+  while (!is_finished(state_, job_) && !stopping_) {
+    supervisor_.watch().check();
+    if (state_.concluded < state_.step && job_.pauses_after(state_.step)) {
+      if (!pause()) break;
+    } else {
+      step(source.batches(state_.step));
+    }
+    if (checkpoints_.due(state_)) save();
+  }
+  save();
+}
+
+void Loop::step(const std::vector<Batch>& rounds) {
+  const Stage& stage = replica_->stage();
+  const int64_t samples = job_.batching(1).batch(state_.step % job_.steps_per_epoch()).count;
+  const double scale = state_.scaler ? state_.scaler->scale : 1;
+  state_.schedule.epochs = (state_.step - stage.first_step) / job_.steps_per_epoch();
+  const std::vector<Rate> rates = stage.schedule.rates(state_.schedule);
+
+  replica_->backward(rounds, samples, state_.step, scale);
+  Summary summary = replica_->exchange(
+      {.stop = supervisor_.stop_requested(),
+       .still_saving = recorder_.busy(),
+       .save = supervisor_.take_save_request() || checkpoints_.overdue(monotonic_seconds())});
+  if (!settings_.runs_ahead) replica_->await(summary);
+  const bool updated = replica_->update(summary, rates, scale);
+
+  ++state_.step;
+  if (updated) ++state_.schedule.updates;
+  Row row = row_now();
+  row.lr = rates.back().lr;
+  row.skipped = !updated;
+  if (state_.scaler) {
+    row.scale = scale;
+    state_.scaler = job_.train.scaler->after_step(*state_.scaler, !updated);
+  }
+  unsettled_.push_back({std::move(summary), row, samples});
+  settle(settings_.runs_ahead ? 1 : 0);
+}
+
+/// Looks at the outcome of all but the latest `leaving` steps.
+void Loop::settle(size_t leaving) {
+  for (; unsettled_.size() > leaving; unsettled_.pop_front()) {
+    auto& [summary, row, samples] = unsettled_.front();
+    if (settings_.runs_ahead) replica_->await_after_update(summary);
+    require_finite(summary, row);
+    row.loss = summary.loss();
+    stopping_ = stopping_ || summary.flags().stop;
+    checkpoints_.observe(summary.flags());
+    const bool logged = row.step % job_.train.log_every == 0 || row.step == job_.steps();
+    if (logged) log(row);
+    recorder_.messages().stepped(row, samples, logged);
+    supervisor_.report_progress(
+        {row.step, job_.steps(), group_.rank() == 0 ? std::optional(row.loss) : std::nullopt});
+  }
+}
+
+/// Returns false, having changed nothing, if a stop broke off the evaluation.
+bool Loop::pause() {
+  settle(0);
+  if (job_.evaluates_regularly_after(state_.step) || (job_.data.eval && job_.ends_stage(state_.step))) {
+    const auto evaluation = evaluate();
+    if (!evaluation) return false;
+    if (is_best(*evaluation, state_, job_)) {
+      recorder_.write_weights("best.safetensors", confirmed_weights());
+      gather_numbers(0, group_);  // No rank may count on the file before it is there.
+    }
+    observe(*evaluation, state_, job_);
+    state_.evaluated = row_now();
+    state_.evaluated->eval = evaluation;
+    log(*state_.evaluated);
+    recorder_.messages().evaluated(*state_.evaluated);
+  }
+  state_.concluded = state_.step;
+  if (const Stage& next = job_.stage_after(state_.step); &next != &replica_->stage()) {
+    state_.schedule = {};
+    replica_.emplace(job_, next, settings_.loading.device, group_);
+  }
+  return true;
+}
+
+std::optional<Evaluation> Loop::evaluate() {
+  return engine::evaluate(*replica_->stage().trainable, *job_.data.eval, settings_.loading, group_, [&] {
+    supervisor_.watch().check();
+    return supervisor_.stop_requested();
+  });
+}
+
+NamedTensors Loop::confirmed_weights() {
+  NamedTensors weights = replica_->weights();
+  if (group_.size() > 1) confirm_same_weights(checksum_of(weights), state_.step, group_);
+  return weights;
+}
+
+void Loop::save() {
+  settle(0);
+  if (!checkpoints_.begin_save(state_, monotonic_seconds())) return;
+  confirmed_weights();
+  recorder_.wait();  // First, so that there is only one copy in memory.
+  if (recorder_.is_open() || replica_->saves_together()) recorder_.save(snapshot(), state_.step);
+}
+
+TensorFile Loop::snapshot() { return {replica_->save(), {{State::kKey, state_.encode()}}}; }
+
+void Loop::log(const Row& row) {
+  std::vector<Row>& rows = state_.latest_rows;
+  if (rows.size() == kRowsKept) rows.erase(rows.begin());
+  rows.push_back(row);
+  recorder_.log(row);
+}
+
+Row Loop::row_now() const {
+  return {.step = state_.step,
+          .epoch = (state_.step - 1) / job_.steps_per_epoch(),
+          .time = std::round((wall_seconds() - state_.started_at) * 1e6) / 1e6};
+}
+
+}  // namespace dtrain::engine

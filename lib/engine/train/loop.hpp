@@ -1,0 +1,67 @@
+#pragma once
+
+#include <deque>
+
+#include "checkpoint_policy.hpp"
+#include "dtrain/engine/train/supervisor.hpp"
+#include "recorder.hpp"
+#include "replica.hpp"
+
+namespace dtrain::engine {
+
+/// The training loop: steps, and the pauses between them in which it evaluates and changes stage.
+///
+/// Its state changes only once a step or a pause needs nothing more from other ranks. So whenever a
+/// collective throws, snapshot() is a state from which the job can go on.
+class Loop {
+ public:
+  struct Settings {
+    Loader::Settings loading;
+    bool runs_ahead = false;    ///< The host looks at a step's outcome only after it has started the next.
+    bool starts_saved = false;  ///< The state that it starts from need not be saved.
+  };
+
+  Loop(const Job& job, Supervisor& supervisor, Recorder& recorder, Group& group, const Settings& settings,
+       State state, const NamedTensors& tensors);
+
+  /// Until the job has finished or is asked to stop. Ends by starting a save.
+  void run(BatchSource& source);
+
+  /// Nothing, on all ranks, if one was asked to stop meanwhile.
+  std::optional<Evaluation> evaluate();
+  /// The model's tensors, once all ranks are known to have the same. Nothing is written without this check.
+  NamedTensors confirmed_weights();
+  TensorFile snapshot();
+
+  const Settings& settings() const { return settings_; }
+  const State& state() const { return state_; }
+  const Replica& replica() const { return *replica_; }
+
+ private:
+  /// A step whose outcome the host has yet to look at.
+  struct Unsettled {
+    Summary summary;
+    Row row;
+    int64_t samples;
+  };
+
+  void step(const std::vector<Batch>& rounds);
+  void settle(size_t leaving);
+  bool pause();
+  void save();
+  void log(const Row& row);
+  Row row_now() const;
+
+  const Job& job_;
+  Supervisor& supervisor_;
+  Recorder& recorder_;
+  Group& group_;
+  Settings settings_;
+  State state_;
+  CheckpointPolicy checkpoints_;
+  std::optional<Replica> replica_;
+  std::deque<Unsettled> unsettled_;
+  bool stopping_ = false;
+};
+
+}  // namespace dtrain::engine

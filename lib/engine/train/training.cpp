@@ -1,0 +1,52 @@
+#include "dtrain/engine/train/training.hpp"
+
+#include "attempt.hpp"
+
+namespace dtrain::engine {
+
+Training::Training(const Job& job, Supervisor& supervisor, bool regroups)
+    : job_(job), supervisor_(supervisor), regroups_(regroups), recorder_(std::make_unique<Recorder>(job)) {}
+
+Training::~Training() = default;
+
+bool Training::run(const Placement& placement) try {
+  if (!device_) device_ = job_.train.device(placement);
+  use_device(*device_);
+  attempt_ = std::make_unique<Attempt>(job_, supervisor_, *recorder_, placement, *device_);
+  attempt_->join(kept_, regroups_);
+  kept_.reset();
+  return attempt_->run();
+} catch (const GroupBroken&) {
+  leave();
+  throw;
+} catch (const Interrupted&) {
+  leave();
+  throw;
+}
+
+void Training::leave() {
+  if (!attempt_) return;
+  attempt_->disconnect();
+  if (regroups_ && attempt_->joined()) kept_ = attempt_->snapshot();
+  attempt_.reset();
+}
+
+void Training::save_alone() {
+  if (!kept_ || !recorder_->is_open()) return;
+  const int64_t step = state_in(*kept_).step;
+  recorder_->save(*std::exchange(kept_, std::nullopt), step);
+  recorder_->wait();
+  recorder_->messages().stopped(step);
+}
+
+void Training::warm_up(int ranks) {
+  if (job_.train.on_gpu) return;  // Which GPU it will get is not known yet.
+  Group alone({}, {}, at::kCPU, supervisor_.watch());
+  Replica replica(job_, job_.stages.front(), at::kCPU, alone);
+  const NamedTensors untouched = replica.save();
+  Loader loader(job_.data.train, job_.train.loading(job_.data, job_.samples(), {.size = ranks}, at::kCPU), 1);
+  replica.backward(loader.batches(0), job_.train.global_batch, 0, 1);
+  replica.load(untouched);
+}
+
+}  // namespace dtrain::engine
