@@ -1,6 +1,7 @@
 # A small convolutional classifier, on the slice of Fashion-MNIST that ships with dtrain.
 #   dtrain launch --nproc-per-node 2 configs/fashion-mnist.yaml
 data:
+  classes: [t-shirt, trouser, pullover, dress, coat, sandal, shirt, sneaker, bag, ankle-boot]
   root: data/fashion-mnist
   train:
     type: idx

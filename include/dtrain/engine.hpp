@@ -2,6 +2,7 @@
 
 // All that a worker of your own needs: see docs/cpp-api.md.
 
+#include "dtrain/engine/core/fingerprint.hpp"
 #include "dtrain/engine/core/random.hpp"
 #include "dtrain/engine/data/dataset.hpp"
 #include "dtrain/engine/data/transforms.hpp"
