@@ -28,15 +28,16 @@ def linear(inputs, outputs):
     return {"type": "Linear", "in_features": inputs, "out_features": outputs}
 
 
-def block(inputs, outputs):
-    convolution = {
-        "type": "Conv2d",
-        "in_channels": inputs,
-        "out_channels": outputs,
-        "kernel_size": 3,
-        "padding": 1,
-    }
-    return [convolution, RELU, {"type": "MaxPool2d", "kernel_size": 2}]
+def convolution(inputs, outputs, **options):
+    return {"type": "Conv2d", "in_channels": inputs, "out_channels": outputs, "kernel_size": 3, "padding": 1} | options
+
+
+def block(inputs, outputs, **options):
+    return [convolution(inputs, outputs, **options), RELU, POOL]
+
+
+def normalised(inputs, outputs):
+    return [convolution(inputs, outputs, bias=False), {"type": "BatchNorm2d", "num_features": outputs}, RELU]
 
 
 def sequential(*layers):
@@ -44,6 +45,7 @@ def sequential(*layers):
 
 
 RELU = {"type": "ReLU"}
+POOL = {"type": "MaxPool2d", "kernel_size": 2}
 FLATTEN = {"type": "Flatten"}
 GREY, COLOUR = (1, 28, 28), (3, 32, 32)
 MLP = sequential(FLATTEN, linear(784, 512), RELU, linear(512, 512), RELU, linear(512, 10))
@@ -58,6 +60,13 @@ VIT = {
     "num_heads": 4,
     "num_classes": 10,
 }
+
+LENET = sequential(
+    *block(1, 20, kernel_size=5, padding=0), *block(20, 50, kernel_size=5, padding=0), FLATTEN, linear(800, 500), RELU, linear(500, 10)
+)
+VGG = sequential(
+    *normalised(3, 32), *normalised(32, 32), POOL, *normalised(32, 64), *normalised(64, 64), POOL, FLATTEN, linear(4096, 10)
+)
 
 # Name, model, input shape, samples for each rank, and steps in one of five timed stretches.
 CASES = [
@@ -154,6 +163,11 @@ def compare_all(box, ranks, variants):
 def steps(box):
     ratios = {ranks: compare_all(box, ranks, ["default", "tuned"]) for ranks in (2, 1, 4)}
     (BUILD / "engine-speed.json").write_text(json.dumps(ratios, indent=1))
+
+
+def convolutions(box):
+    for case in [("5x5 of 20 and 50 channels", LENET, GREY, 64, 10), ("3x3 with BatchNorm", VGG, COLOUR, 32, 3)]:
+        compare_steps(box, case, 2, ["default", "tuned"])
 
 
 def compiled(box):
@@ -314,6 +328,7 @@ def recovery(box):
 
 PARTS = {
     "steps": steps,
+    "convolutions": convolutions,
     "all-reduce": all_reduce,
     "first-step": first_step,
     "loading": loading,

@@ -46,8 +46,27 @@ def train_on_a_million_images(box):
         """,
     )
     capped(box, "Checking a job of a million images", "check", job, most_mib=512)
+    capped(box, "Checking it again", "check", job, most_mib=512)
     capped(box, "An epoch of them, on two workers", "launch", "--nproc-per-node", 2, job, most_mib=512)
     assert json.loads((box.folder / "trained/metrics.jsonl").read_text().splitlines()[-1])["step"] == 1000
+
+
+def train_on_4_gb_of_tokens(box):
+    with (box.folder / "text.bin").open("wb") as file:
+        for _ in range(4000):
+            file.write(b"\1\0" * 500_000)
+    job = box.write(
+        "tokens.yaml",
+        """
+        data: {train: {type: tokens, file: text.bin, dtype: uint16, sequence_length: 128}}
+        model: {type: Embedding, num_embeddings: 2, embedding_dim: 2}
+        loss: {type: CrossEntropyLoss}
+        optimizer: {type: SGD}
+        train: {steps: 10, global_batch_size: 8}
+        """,
+    )
+    capped(box, "Checking a job of 4 GB of tokens", "check", job, most_mib=512)
+    capped(box, "Ten steps of it, on two workers", "launch", "--nproc-per-node", 2, job, most_mib=512)
 
 
 def main(box):
@@ -90,6 +109,7 @@ def main(box):
     log.unlink()
 
     train_on_a_million_images(box)
+    train_on_4_gb_of_tokens(box)
 
 
 if __name__ == "__main__":

@@ -135,7 +135,7 @@ Data Data::read(const Options& options, int64_t seed, bool channels_last, Parts 
 
   data.classes = options.texts("classes");
   if (data.train.size > 0 && !data.train.dataset->classes().empty()) {
-    if (!data.classes.empty()) options.refuse("classes", "the training data names its classes itself");
+    if (!data.classes.empty()) options.note("classes", "is taken over by the training data's own names");
     data.use_classes(options, data.train.dataset->classes());
   }
   return data;

@@ -60,8 +60,7 @@ void label_outputs(Job& job, const Options& data, const Batch& batch) {
   if (batch.target.is_tensor() && batch.target.tensor().dim() > 1)
     job.labels.class_axis = metrics.task().class_axis;
   if (data.has("classes") && std::ssize(job.data.classes) != metrics.classes()) {
-    data.refuse("classes", fmt::format("it has {} names, and the model {} classes", job.data.classes.size(),
-                                       metrics.classes()));
+    data.note("classes", fmt::format("has {} names, but the model has {} classes", job.data.classes.size(), metrics.classes()));
   }
 }
 

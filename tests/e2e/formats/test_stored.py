@@ -40,9 +40,10 @@ def test_a_job_finds_its_checkpoint_and_ends_as_it_did_then(box, job):
     (output / "model.safetensors").unlink()
 
     assert "Resuming from the checkpoint of step 8" in box.launch(job).stdout
-    weights = load_file(output / "model.safetensors")
-    for name, expected in load_file(finished / "model.safetensors").items():
-        np.testing.assert_allclose(weights[name], expected, atol=1e-5)
+    for stored in finished.glob("*.safetensors"):
+        weights = load_file(output / stored.name)
+        for name, expected in load_file(stored).items():
+            np.testing.assert_allclose(weights[name], expected, atol=1e-5)
 
     def rates(folder):
         rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
@@ -50,3 +51,13 @@ def test_a_job_finds_its_checkpoint_and_ends_as_it_did_then(box, job):
 
     assert rates(output) == rates(finished)
     assert "Training" not in box.launch(job).stdout, "it finds the folder again, once that is migrated"
+
+
+@needs_engine
+def test_a_record_that_was_stored_without_its_metric_is_not_taken_for_another(box):
+    [finished] = Path(__file__).parent.glob("2/sharded-*")
+    output = shutil.copytree(finished, box.folder / "out")
+    stopping = ["train.early_stopping.metric=accuracy", "train.early_stopping.min_delta=0.5", "train.epochs=9"]
+    box.launch(finished.parent / "sharded.yaml", "output=out", *stopping)
+    last = json.loads((output / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["epoch"] + 1 == 2 + 1 + 3, "two stored epochs, one that sets a new record, and three of patience"
