@@ -29,7 +29,13 @@ def linear(inputs, outputs):
 
 
 def convolution(inputs, outputs, **options):
-    return {"type": "Conv2d", "in_channels": inputs, "out_channels": outputs, "kernel_size": 3, "padding": 1} | options
+    return {
+        "type": "Conv2d",
+        "in_channels": inputs,
+        "out_channels": outputs,
+        "kernel_size": 3,
+        "padding": 1,
+    } | options
 
 
 def block(inputs, outputs, **options):
@@ -62,10 +68,22 @@ VIT = {
 }
 
 LENET = sequential(
-    *block(1, 20, kernel_size=5, padding=0), *block(20, 50, kernel_size=5, padding=0), FLATTEN, linear(800, 500), RELU, linear(500, 10)
+    *block(1, 20, kernel_size=5, padding=0),
+    *block(20, 50, kernel_size=5, padding=0),
+    FLATTEN,
+    linear(800, 500),
+    RELU,
+    linear(500, 10),
 )
 VGG = sequential(
-    *normalised(3, 32), *normalised(32, 32), POOL, *normalised(32, 64), *normalised(64, 64), POOL, FLATTEN, linear(4096, 10)
+    *normalised(3, 32),
+    *normalised(32, 32),
+    POOL,
+    *normalised(32, 64),
+    *normalised(64, 64),
+    POOL,
+    FLATTEN,
+    linear(4096, 10),
 )
 
 # Name, model, input shape, samples for each rank, and steps in one of five timed stretches.
@@ -166,7 +184,10 @@ def steps(box):
 
 
 def convolutions(box):
-    for case in [("5x5 of 20 and 50 channels", LENET, GREY, 64, 10), ("3x3 with BatchNorm", VGG, COLOUR, 32, 3)]:
+    for case in [
+        ("5x5 of 20 and 50 channels", LENET, GREY, 64, 10),
+        ("3x3 with BatchNorm", VGG, COLOUR, 32, 3),
+    ]:
         compare_steps(box, case, 2, ["default", "tuned"])
 
 

@@ -22,17 +22,10 @@ bool is_spoilt(const TensorFile& state, std::string_view name, const Tensor& ten
   return trained ? !tensor.isfinite().all().item<bool>() : tensor.isnan().any().item<bool>();
 }
 
-}  // namespace
-
-std::map<std::string, Tensor> model_in(const TensorFile& state) {
-  std::map<std::string, Tensor> tensors = state.tensors;
-  std::erase_if(tensors, [](const auto& entry) { return !entry.first.starts_with(kModelPrefix); });
-  return tensors;
-}
-
-std::vector<int64_t> Checkpoints::steps() const {
+/// Newest first.
+std::vector<int64_t> steps_in(const fs::path& output) {
   std::vector<int64_t> found;
-  const fs::path folder = folder_.path() / name_of(0).parent_path();
+  const fs::path folder = output / name_of(0).parent_path();
   if (!fs::exists(folder)) return found;
   for (const auto& entry : fs::directory_iterator(folder)) {
     const fs::path& file = entry.path();
@@ -44,10 +37,23 @@ std::vector<int64_t> Checkpoints::steps() const {
   return found;
 }
 
+}  // namespace
+
+std::map<std::string, Tensor> model_in(const TensorFile& state) {
+  std::map<std::string, Tensor> tensors = state.tensors;
+  std::erase_if(tensors, [](const auto& entry) { return !entry.first.starts_with(kModelPrefix); });
+  return tensors;
+}
+
+fs::path newest_checkpoint(const fs::path& output) {
+  const std::vector<int64_t> steps = steps_in(output);
+  return steps.empty() ? fs::path() : output / name_of(steps.front());
+}
+
 std::optional<TensorFile> Checkpoints::load_newest(
     const std::function<void(const std::string&)>& warn) const {
   std::vector<fs::path> damaged;
-  for (const int64_t step : steps()) {
+  for (const int64_t step : steps_in(folder_.path())) {
     const fs::path path = folder_.path() / name_of(step);
     const Bytes bytes = map_file(path);
     if (!seal_is_intact(bytes.view)) {
@@ -90,7 +96,7 @@ void Checkpoints::write(const TensorFile& state, int64_t step) const {
     }
   }
   folder_.write(name_of(step), EncodedFile(state, /*sealed=*/true).parts(), Survives::kPowerCut);
-  const std::vector<int64_t> all = steps();
+  const std::vector<int64_t> all = steps_in(folder_.path());
   for (size_t i = keep_; i < all.size(); ++i) folder_.remove(name_of(all[i]));
 }
 

@@ -113,6 +113,19 @@ fs::path default_output(const std::string& name, const Identity& identity) {
   return today;
 }
 
+std::string differences_from_output(const fs::path& folder, const Identity& identity,
+                                    const std::function<bool(const std::string& key)>& matters) try {
+  std::optional<Record> record = read_record(folder);
+  if (!record) return "";
+  Settings own = record->expected(identity);
+  for (Settings* settings : {&record->settings, &own}) {
+    std::erase_if(*settings, [&](const auto& entry) { return !matters(entry.first); });
+  }
+  return differences(record->settings, own);
+} catch (const UsageError&) {
+  return "";  // Such as a job file that happens to have the record's name.
+}
+
 void check_output(const fs::path& folder, const Identity& identity) {
   // Permissions do not tell what root may do, nor what a file system allows.
   const fs::path trial = nearest_existing(folder) / (".dtrain-check-" + random_hex(8));

@@ -12,9 +12,8 @@
 #include "dtrain/common/unique_fd.hpp"
 
 namespace dtrain::engine {
-namespace {
 
-Bytes unpack(const std::filesystem::path& path) {
+Bytes unpack_file(const std::filesystem::path& path) {
   constexpr unsigned kBlock = 1 << 20;
   const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(::gzopen(path.c_str(), "rbe"), ::gzclose);
   if (!file) throw UsageError("cannot read {}: {}", path.native(), error_text());
@@ -35,8 +34,6 @@ Bytes unpack(const std::filesystem::path& path) {
   return {*contents, contents};
 }
 
-}  // namespace
-
 Bytes map_file(const std::filesystem::path& path) {
   const UniqueFd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
@@ -49,11 +46,6 @@ Bytes map_file(const std::filesystem::path& path) {
   void* start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
   if (start == MAP_FAILED) throw UsageError("cannot map {}: {}", path.native(), error_text());
   return {{static_cast<const char*>(start), size}, {start, [size](void* mapped) { ::munmap(mapped, size); }}};
-}
-
-Bytes map_or_unpack_file(const std::filesystem::path& path) {
-  Bytes bytes = map_file(path);
-  return bytes.view.starts_with("\x1f\x8b\x08") ? unpack(path) : bytes;
 }
 
 std::string checksum(std::span<const std::string_view> parts) {

@@ -181,10 +181,10 @@ std::vector<Entry> examine(Files& files, size_t count, const std::vector<Entry>&
   return entries;
 }
 
-std::string combine(const std::vector<Entry>& entries) {
+std::vector<uint64_t> checksums_of(const std::vector<Entry>& entries) {
   std::vector<uint64_t> checksums(entries.size());
   std::ranges::transform(entries, checksums.begin(), &Entry::checksum);
-  return checksum(bytes_of(std::span<const uint64_t>(checksums)));
+  return checksums;
 }
 
 bool is_little(Files& files, size_t count) {
@@ -195,32 +195,38 @@ bool is_little(Files& files, size_t count) {
 
 }  // namespace
 
-std::string fingerprint_files(const fs::path& folder, std::span<const std::string> names,
-                              const FileCheck& check) {
+std::vector<uint64_t> checksum_files(const fs::path& folder, std::span<const std::string> names,
+                                     const FileCheck& check) {
   Files files(folder, names, check);
-  if (is_little(files, names.size())) return combine(examine(files, names.size(), {}));
+  if (is_little(files, names.size())) return checksums_of(examine(files, names.size(), {}));
 
   std::error_code ignored;
   const ChecksumCache cache(
       weakly_canonical(absolute(folder / (names.size() == 1 ? names[0] : ".")), ignored));
   uint64_t listing = 0;
   for (const std::string& name : names) listing = listing * 31 + checksum_number(name);
-  if (cache.just_verified(listing)) return combine(cache.entries());
+  if (cache.just_verified(listing)) return checksums_of(cache.entries());
   const double began = wall_seconds();
   const std::vector<Entry> entries = examine(files, names.size(), cache.entries());
   cache.store(entries, listing, began);
-  return combine(entries);
+  return checksums_of(entries);
 }
 
-std::string fingerprint_bytes(std::string_view bytes) {
+uint64_t checksum_contents(std::string_view bytes) {
   const auto of_block = [&](int64_t offset, int64_t length) {
     return checksum_number(bytes.substr(offset, length));
   };
-  return combine({{.checksum = checksum_by_blocks(std::ssize(bytes), of_block)}});
+  return checksum_by_blocks(std::ssize(bytes), of_block);
+}
+
+std::string fingerprint_of(std::span<const uint64_t> checksums) { return checksum(bytes_of(checksums)); }
+
+std::string fingerprint_bytes(std::string_view bytes) {
+  return fingerprint_of(std::array{checksum_contents(bytes)});
 }
 
 std::string fingerprint_file(const fs::path& path) {
-  return fingerprint_files(path.parent_path(), std::array{path.filename().native()});
+  return fingerprint_of(checksum_files(path.parent_path(), std::array{path.filename().native()}));
 }
 
 }  // namespace dtrain::engine

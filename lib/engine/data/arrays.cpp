@@ -4,7 +4,7 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include "array_file.hpp"
-#include "dtrain/engine/core/fingerprint.hpp"
+#include "data_file.hpp"
 #include "dtrain/engine/core/foreign_files.hpp"
 #include "dtrain/engine/core/raw_tensor.hpp"
 #include "dtrain/engine/data/inputs.hpp"
@@ -53,15 +53,8 @@ class Column {
   Tensor converted_;
 };
 
-struct Source {
-  explicit Source(Path file) : path(std::move(file)), bytes(map_or_unpack_file(path)) {}
-
-  Path path;
-  Bytes bytes;
-};
-
 /// For each key of the data set, the files that it names.
-using Sources = std::map<std::string, std::vector<Source>>;
+using Sources = std::map<std::string, std::vector<DataFile>>;
 
 class Arrays : public Dataset {
  public:
@@ -85,8 +78,9 @@ class Arrays : public Dataset {
 
   std::vector<int64_t> extremes() const override {
     const Tensor labels = targets_ ? targets_->converted() : Tensor();
-    if (!labels.defined() || labels.dim() != 1 || labels.is_floating_point()) return {};
-    return {labels.argmin().item<int64_t>(), labels.argmax().item<int64_t>()};
+    if (!labels.defined()) return {};
+    const int64_t each = labels.numel() / labels.size(0);
+    return {labels.argmin().item<int64_t>() / each, labels.argmax().item<int64_t>() / each};
   }
 
   void expect_tokens() override {
@@ -101,8 +95,16 @@ class Arrays : public Dataset {
                        targets_->describe_bytes());
   }
 
-  Settings fingerprints() const override { return for_each_key(fingerprint_whole); }
+  Settings fingerprints() const override { return for_each_key(&DataFile::fingerprint); }
   Settings sampled_fingerprints() const override { return for_each_key(fingerprint_ends); }
+
+  Path changed_file() const override {
+    for (const auto& [key, files] : sources_) {
+      if (const auto found = std::ranges::find_if(files, &DataFile::has_changed); found != files.end())
+        return found->path();
+    }
+    return {};
+  }
 
  private:
   static StoredArray as_images(StoredArray array) {
@@ -111,24 +113,18 @@ class Arrays : public Dataset {
     return array;
   }
 
-  /// A gzipped file counts by what it unpacks to.
-  static std::string fingerprint_whole(const Source& source) {
-    const bool unpacked = map_file(source.path).view.substr(0, 2) != source.bytes.view.substr(0, 2);
-    return unpacked ? fingerprint_bytes(source.bytes.view) : fingerprint_file(source.path);
-  }
-
-  static std::string fingerprint_ends(const Source& source) {
+  static std::string fingerprint_ends(const DataFile& file) {
     constexpr size_t kEnd = size_t{32} << 20;
-    const std::string_view bytes = source.bytes.view;
+    const std::string_view bytes = file.bytes().view;
     const std::string size = std::to_string(bytes.size());
     const size_t tail = bytes.size() > 2 * kEnd ? bytes.size() - kEnd : std::min(bytes.size(), kEnd);
     return checksum(std::array<std::string_view, 3>{size, bytes.substr(0, kEnd), bytes.substr(tail)});
   }
 
-  Settings for_each_key(std::string (*fingerprint)(const Source&)) const {
+  Settings for_each_key(const std::function<std::string(const DataFile&)>& fingerprint) const {
     Settings all;
     for (const auto& [key, files] : sources_) {
-      for (const Source& file : files) all[key] += fingerprint(file);
+      for (const DataFile& file : files) all[key] += fingerprint(file);
       if (key == "files") all[key] = checksum(all[key]);
     }
     return all;
@@ -145,7 +141,7 @@ std::optional<StoredArray> load(const Options& options, const std::string& key, 
                                 StoredArray (*parse)(const Path&, const Bytes&)) try {
   const Path path = options.path(key);
   if (path.empty()) return std::nullopt;
-  return parse(path, sources[key].emplace_back(path).bytes);
+  return parse(path, sources[key].emplace_back(path).bytes());
 } catch (const Error& error) {
   options.refuse(key, error.what());
   return std::nullopt;
@@ -194,8 +190,8 @@ class NumpyForm {
       const bool scaled = options_.flag(kScaleTargetsKey, false);
       return {array, scaled ? Column::Meaning::kFractions : Column::Meaning::kWholeNumbers};
     }
-    const bool scaled =
-        scales_target_images(options_, values.size(0), [&](int64_t index) { return values[index]; });
+    const bool scaled = scales_target_images(options_, values.size(0),
+                                             [&](int64_t index) { return values[index].max().item<int>(); });
     return {channels_first(array), scaled ? Column::Meaning::kFractions : Column::Meaning::kReals};
   }
 
@@ -204,8 +200,9 @@ class NumpyForm {
   Column::Meaning input_bytes_;
 };
 
-Tensor read_cifar_records(const Source& source, const std::string& labels, int64_t record) {
-  const auto& [path, file] = source;
+Tensor read_cifar_records(const DataFile& source, const std::string& labels, int64_t record) {
+  const Path& path = source.path();
+  const Bytes& file = source.bytes();
   if (!file.view.empty() && file.view.size() % record == 0) {
     return tensor_over(file, 0, {std::ssize(file.view) / record, record}, at::kByte);
   }
@@ -253,10 +250,16 @@ std::shared_ptr<Dataset> read_numpy(const Options& options) {
   return inputs && targets ? form.pair(*inputs, targets, std::move(sources)) : nullptr;
 }
 
-std::shared_ptr<Dataset> open_array_inputs(const Path& path, const Options& like) {
-  const Bytes file = map_or_unpack_file(path);
+std::shared_ptr<Dataset> open_array_inputs(const Path& path, const Options& like, bool tokens) {
+  const Bytes file = DataFile(path).bytes();
   const bool idx = file.view.starts_with(std::string_view("\0\0\x08", 3));
-  return NumpyForm(like).pair(idx ? parse_idx(path, file) : parse_npy(path, file), std::nullopt, {});
+  if (!idx && !is_npy(file.view)) {
+    throw UsageError("{} is not a JPEG or PNG image, nor a .npy or IDX array{}", path.native(),
+                     tokens ? "; save its tokens with numpy.save" : "");
+  }
+  StoredArray array = idx ? parse_idx(path, file) : parse_npy(path, file);
+  if (tokens && array.values.dim() == 1) array.values = array.values.unsqueeze(0);
+  return NumpyForm(like).pair(std::move(array), std::nullopt, {});
 }
 
 }  // namespace dtrain::engine

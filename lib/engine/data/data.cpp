@@ -86,21 +86,17 @@ Registry<Dataset>& datasets() {
   return registry;
 }
 
-bool scales_target_images(const Options& options, int64_t count,
-                          const std::function<Tensor(int64_t)>& image) {
+bool scales_target_images(const Options& options, int64_t count, const std::function<int(int64_t)>& largest) {
   constexpr int kLargestLabel = 31;  // No picture is that dark throughout.
   if (options.has(kScaleTargetsKey)) return options.flag(kScaleTargetsKey, true);
-  int largest = 0;
-  for (int64_t index = 0; index < count && largest <= kLargestLabel; ++index) {
-    const Tensor values = image(index);
-    largest = values.scalar_type() == at::kByte ? std::max(largest, values.max().item<int>()) : 255;
-  }
-  if (largest <= kLargestLabel) {
-    options.refuse(
-        kScaleTargetsKey,
-        fmt::format("the targets are bytes of at most {}. Set this to false if they are masks, to keep "
-                    "their values, or to true if they are pictures, to divide them by 255",
-                    largest));
+  int seen = 0;
+  for (int64_t index = 0; index < count && seen <= kLargestLabel; ++index)
+    seen = std::max(seen, largest(index));
+  if (seen > 0 && seen <= kLargestLabel) {
+    options.refuse(kScaleTargetsKey,
+                   "the targets hold only small numbers, or a palette's indices. Set this to false if they "
+                   "are masks, to "
+                   "keep those values, or to true if they are pictures, to scale them to [0, 1]");
   }
   return true;
 }
@@ -149,6 +145,11 @@ void Data::use_classes(const Options& options, std::vector<std::string> names) {
       dataset.number_classes(classes);
     });
   }
+}
+
+std::filesystem::path Data::changed_file() const {
+  const std::filesystem::path file = train.dataset->changed_file();
+  return file.empty() && eval ? eval->dataset->changed_file() : file;
 }
 
 void Data::expect_tokens() const {

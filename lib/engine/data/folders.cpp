@@ -4,18 +4,13 @@
 #include <map>
 #include <set>
 
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <fmt/ranges.h>
 
-#include "dtrain/common/files.hpp"
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/config/identity.hpp"
-#include "dtrain/engine/core/bytes.hpp"
-#include "dtrain/engine/core/fingerprint.hpp"
-#include "dtrain/engine/data/image_file.hpp"
 #include "dtrain/engine/data/inputs.hpp"
+#include "image_files.hpp"
 #include "readers.hpp"
 
 namespace dtrain::engine {
@@ -59,44 +54,8 @@ std::vector<std::string> list_images(const fs::path& folder, const Options& opti
   return names;
 }
 
-/// The names count, since they give the labels and the order.
-std::string fingerprint(const fs::path& folder, const std::vector<std::string>& names) {
-  std::string text = fingerprint_files(folder, names, check_image_format);
-  for (const std::string& name : names) text.append(name) += '\0';
-  return checksum(text);
-}
-
-// These two are how job.json's format 2 knew a folder.
-
-std::string fingerprint_names(const std::vector<std::string>& names) {
-  return checksum(std::vector<std::string_view>(names.begin(), names.end()));
-}
-
-std::string sample_contents(const fs::path& folder, const std::vector<std::string>& names) {
-  constexpr size_t kMostFiles = 1024;
-  constexpr size_t kBytes = 16 << 10;
-  const size_t count = std::min(names.size(), kMostFiles);
-  std::string digests;
-  for (size_t i = 0; i < count; ++i) {
-    const fs::path file = folder / names[i * names.size() / count];
-    std::error_code ignored;  // A file that cannot be read is reported when it is loaded.
-    digests += fmt::format("{} {}", file_size(file, ignored), checksum(read_file(file, kBytes).value_or("")));
-  }
-  return checksum(digests);
-}
-
 int read_channels(const Options& options) {
   return options.choice("channels", "3", {"1", "3"}) == "1" ? 1 : 3;
-}
-
-/// As bytes, or from 16 bits as floats in [0, 1]. Unless `scaled`, as floats with the file's own values.
-Tensor load_image(const fs::path& path, int channels, bool scaled = true) {
-  const Bitmap bitmap = decode_image(path, channels);
-  Tensor image = at::from_blob(
-      bitmap.pixels.get(), {channels, bitmap.height, bitmap.width}, {1, bitmap.width * channels, channels},
-      [bitmap](void*) {}, bitmap.deep ? at::kUInt16 : at::kByte);
-  if (!scaled) return image.to(at::kFloat);
-  return bitmap.deep ? image.to(at::kFloat).div_(65535) : image;
 }
 
 class ImageFolder : public Dataset {
@@ -104,22 +63,23 @@ class ImageFolder : public Dataset {
   explicit ImageFolder(const Options& options)
       : channels_(read_channels(options)), root_(options.path("root")) {
     if (root_.empty()) return;
-    names_ = list_images(root_, options);
-    std::erase_if(names_, [](const std::string& name) { return name.find('/') == std::string::npos; });
-    if (names_.empty()) throw UsageError("{} should hold a folder of images for each class", root_.native());
-    for (const std::string& name : names_) labels_[class_of(name)] = 0;
+    std::vector<std::string> names = list_images(root_, options);
+    std::erase_if(names, [](const std::string& name) { return name.find('/') == std::string::npos; });
+    if (names.empty()) throw UsageError("{} should hold a folder of images for each class", root_.native());
+    for (const std::string& name : names) labels_[class_of(name)] = 0;
     for (const auto& entry : labels_) classes_.push_back(entry.first);
     number_classes(classes_);
+    files_ = {root_, std::move(names)};
   }
 
-  int64_t size() const override { return std::ssize(names_); }
+  int64_t size() const override { return files_.size(); }
 
   Sample get(int64_t index) const override {
-    return {load_image(root_ / names_[index], channels_),
-            at::scalar_tensor(labels_.at(class_of(names_[index])), at::kLong)};
+    return {as_tensor(files_.decode(index, channels_)),
+            at::scalar_tensor(labels_.at(class_of(files_.name(index))), at::kLong)};
   }
 
-  std::string describe(int64_t index) const override { return root_ / names_[index]; }
+  std::string describe(int64_t index) const override { return files_.path(index); }
 
   std::vector<int64_t> extremes() const override { return {size() - 1}; }
   std::vector<std::string> classes() const override { return classes_; }
@@ -135,10 +95,10 @@ class ImageFolder : public Dataset {
     }
   }
 
-  Settings fingerprints() const override { return {{"root", fingerprint(root_, names_)}}; }
+  Settings fingerprints() const override { return {{"root", files_.fingerprint()}}; }
 
   Settings sampled_fingerprints() const override {
-    return {{"root", fingerprint_names(names_)}, {kSampledFilesKey, sample_contents(root_, names_)}};
+    return {{"root", files_.fingerprint_names()}, {kSampledFilesKey, files_.fingerprint_sample()}};
   }
 
  private:
@@ -146,53 +106,59 @@ class ImageFolder : public Dataset {
 
   int channels_;
   fs::path root_;
-  std::vector<std::string> names_;
+  ImageFiles files_;
   std::vector<std::string> classes_;
   std::map<std::string, int64_t> labels_;
 };
 
 class PairedFolders : public Dataset {
  public:
-  explicit PairedFolders(const Options& options)
-      : channels_(read_channels(options)),
-        inputs_(options.path("inputs")),
-        targets_(options.path("targets")) {
+  explicit PairedFolders(const Options& options) : channels_(read_channels(options)) {
+    const fs::path inputs = options.path("inputs");
+    const fs::path targets = options.path("targets");
     options.has(kScaleTargetsKey);
-    if (inputs_.empty() || targets_.empty()) return;
-    auto targets = by_stem(targets_, options);
-    for (auto& [stem, name] : by_stem(inputs_, options)) {
-      auto partner = targets.extract(stem);
-      if (!partner) refuse_single(inputs_ / name, targets_);
-      input_names_.push_back(std::move(name));
-      target_names_.push_back(std::move(partner.mapped()));
-    }
-    if (!targets.empty()) refuse_single(targets_ / targets.begin()->second, inputs_);
-    scaled_ = scales_target_images(options, std::ssize(target_names_), [&](int64_t index) {
-      return load_image(targets_ / target_names_[index], channels_);
+    if (inputs.empty() || targets.empty()) return;
+    pair_up(inputs, targets, options);
+    scaled_ = scales_target_images(options, targets_.size(), [&](int64_t index) {
+      const Bitmap bitmap = targets_.decode(index, channels_);
+      return bitmap.indexed ? 1 : as_tensor(bitmap, /*scaled=*/false).max().item<int>();
     });
   }
 
-  int64_t size() const override { return std::ssize(input_names_); }
+  int64_t size() const override { return inputs_.size(); }
 
   Sample get(int64_t index) const override {
-    return {load_image(inputs_ / input_names_[index], channels_),
-            load_image(targets_ / target_names_[index], channels_, scaled_)};
+    return {as_tensor(inputs_.decode(index, channels_)),
+            as_tensor(targets_.decode(index, scaled_ ? channels_ : kStoredChannels), scaled_)};
   }
 
-  std::string describe(int64_t index) const override { return inputs_ / input_names_[index]; }
+  std::string describe(int64_t index) const override { return inputs_.path(index); }
 
   Settings fingerprints() const override {
-    return {{"inputs", fingerprint(inputs_, input_names_)},
-            {"targets", fingerprint(targets_, target_names_)}};
+    return {{"inputs", inputs_.fingerprint()}, {"targets", targets_.fingerprint()}};
   }
 
   Settings sampled_fingerprints() const override {
-    return {{"inputs", fingerprint_names(input_names_)},
-            {kSampledFilesKey,
-             sample_contents(inputs_, input_names_) + sample_contents(targets_, target_names_)}};
+    return {{"inputs", inputs_.fingerprint_names()},
+            {kSampledFilesKey, inputs_.fingerprint_sample() + targets_.fingerprint_sample()}};
   }
 
  private:
+  void pair_up(const fs::path& inputs, const fs::path& targets, const Options& options) {
+    std::vector<std::string> input_names;
+    std::vector<std::string> target_names;
+    auto unpaired = by_stem(targets, options);
+    for (auto& [stem, name] : by_stem(inputs, options)) {
+      auto partner = unpaired.extract(stem);
+      if (!partner) refuse_single(inputs / name, targets);
+      input_names.push_back(std::move(name));
+      target_names.push_back(std::move(partner.mapped()));
+    }
+    if (!unpaired.empty()) refuse_single(targets / unpaired.begin()->second, inputs);
+    inputs_ = {inputs, std::move(input_names)};
+    targets_ = {targets, std::move(target_names)};
+  }
+
   static std::map<std::string, std::string> by_stem(const fs::path& folder, const Options& options) {
     std::map<std::string, std::string> names;
     for (const std::string& name : list_images(folder, options)) {
@@ -207,28 +173,28 @@ class PairedFolders : public Dataset {
   }
 
   int channels_;
-  fs::path inputs_;
-  fs::path targets_;
-  std::vector<std::string> input_names_;
-  std::vector<std::string> target_names_;
+  ImageFiles inputs_;
+  ImageFiles targets_;
   bool scaled_ = true;
 };
 
 class Images : public Dataset {
  public:
-  Images(std::vector<fs::path> paths, int channels) : paths_(std::move(paths)), channels_(channels) {}
+  Images(ImageFiles files, int channels, bool scaled)
+      : files_(std::move(files)), channels_(channels), scaled_(scaled) {}
 
-  int64_t size() const override { return std::ssize(paths_); }
+  int64_t size() const override { return files_.size(); }
 
   Sample get(int64_t index) const override {
-    return {load_image(paths_[index], channels_), at::scalar_tensor(index, at::kLong)};
+    return {as_tensor(files_.decode(index, channels_), scaled_), at::scalar_tensor(index, at::kLong)};
   }
 
-  std::string describe(int64_t index) const override { return paths_[index]; }
+  std::string describe(int64_t index) const override { return files_.path(index); }
 
  private:
-  std::vector<fs::path> paths_;
+  ImageFiles files_;
   int channels_;
+  bool scaled_;
 };
 
 }  // namespace
@@ -237,15 +203,14 @@ std::shared_ptr<Dataset> read_image_folder(const Options& options) {
   return std::make_shared<ImageFolder>(options);
 }
 
-std::shared_ptr<Dataset> open_image_inputs(const fs::path& path, const Options& like, int channels) {
-  if (!is_directory(path)) return std::make_shared<Images>(std::vector{path}, channels);
-  std::vector<fs::path> paths;
-  for (const std::string& name : list_images(path, like)) paths.push_back(path / name);
-  return std::make_shared<Images>(std::move(paths), channels);
-}
-
 std::shared_ptr<Dataset> read_paired_folders(const Options& options) {
   return std::make_shared<PairedFolders>(options);
+}
+
+std::shared_ptr<Dataset> open_image_inputs(const fs::path& path, const Options& like, int channels) {
+  return std::make_shared<Images>(
+      is_directory(path) ? ImageFiles(path, list_images(path, like)) : ImageFiles("", {path}), channels,
+      like.flag("scale_inputs", true));
 }
 
 }  // namespace dtrain::engine

@@ -13,8 +13,8 @@ std::shared_ptr<Dataset> read_paired_folders(const Options& options);
 
 inline constexpr const char* kScaleTargetsKey = "scale_targets";
 
-/// Whether target images of bytes are pictures, to be divided by 255. If all their values are small they may
-/// be masks instead, and the job has to say.
-bool scales_target_images(const Options& options, int64_t count, const std::function<Tensor(int64_t)>& image);
+/// Whether target images are pictures, to be scaled to [0, 1]. If all their values are small they may be
+/// masks instead, and the job has to say. `largest` gives an image's largest value.
+bool scales_target_images(const Options& options, int64_t count, const std::function<int(int64_t)>& largest);
 
 }  // namespace dtrain::engine

@@ -1,7 +1,7 @@
 // A flat file of tokens, as a data set for predicting the next one.
 
 #include "array_file.hpp"
-#include "dtrain/engine/core/fingerprint.hpp"
+#include "data_file.hpp"
 #include "dtrain/engine/core/foreign_files.hpp"
 #include "dtrain/engine/core/raw_tensor.hpp"
 #include "readers.hpp"
@@ -20,7 +20,7 @@ class Tokens : public Dataset {
     const std::string type =
         options.choice("dtype", "", {"uint8", "uint16", "uint32", "int16", "int32", "int64"});
     if (path_.empty() || (type.empty() && options.has("dtype"))) return;
-    const Bytes file = map_file(path_);
+    const Bytes& file = file_.emplace(path_, DataFile::Holding::kMapped).bytes();
     tokens_ = is_npy(file.view) ? from_npy(file, type) : from_raw(file, type);
     if (tokens_.values.numel() <= length_) {
       throw UsageError("{} holds {} tokens, and one sample with its target takes {}; lower sequence_length",
@@ -39,7 +39,8 @@ class Tokens : public Dataset {
 
   std::vector<int64_t> extremes() const override { return {size() - 1}; }
   bool is_token_sequence() const override { return true; }
-  Settings fingerprints() const override { return {{"file", fingerprint_file(path_)}}; }
+  Settings fingerprints() const override { return {{"file", file_->fingerprint()}}; }
+  std::filesystem::path changed_file() const override { return file_->has_changed() ? path_ : ""; }
 
  private:
   StoredArray from_npy(const Bytes& file, const std::string& type) const {
@@ -58,7 +59,7 @@ class Tokens : public Dataset {
     if (file.view.starts_with("PK\x03\x04") || file.view.starts_with("version https://git-lfs")) {
       refuse_foreign_file(path_, file.view, "write the tokens with numpy's tofile or save");
     }
-    if (file.view.starts_with("\x1f\x8b\x08")) throw UsageError("{} is gzipped; unpack it", path_.native());
+    if (is_gzipped(file.view)) throw UsageError("{} is gzipped; unpack it", path_.native());
     if (type.empty())
       throw UsageError("give the dtype in which {} was written, such as uint16", path_.native());
     const size_t width = c10::elementSize(kTypes.at(type));
@@ -71,6 +72,7 @@ class Tokens : public Dataset {
 
   std::filesystem::path path_;
   int64_t length_;
+  std::optional<DataFile> file_;
   StoredArray tokens_;
 };
 

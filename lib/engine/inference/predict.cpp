@@ -2,7 +2,7 @@
 
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
-#include "dtrain/engine/data/image_file.hpp"
+#include "dtrain/engine/data/image_codec.hpp"
 #include "dtrain/engine/data/inputs.hpp"
 #include "dtrain/engine/device/autocast.hpp"
 #include "dtrain/engine/inference/inference.hpp"
@@ -14,6 +14,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+bool is_tokens(const Options& form) { return to_lower(form.peek("type")) == "tokens"; }
+
 /// The samples of all the inputs, end to end.
 class Inputs : public Dataset {
  public:
@@ -21,9 +23,10 @@ class Inputs : public Dataset {
   Inputs(const std::vector<fs::path>& paths, const Options& form, const Model& model) {
     for (const fs::path& path : paths) {
       const bool array = holds_array(path);
-      parts_.push_back(
-          {path, array ? open_array_inputs(path, form) : open_image_inputs(path, form, channels(form, model)),
-           array, size_});
+      parts_.push_back({path,
+                        array ? open_array_inputs(path, form, is_tokens(form))
+                              : open_image_inputs(path, form, channels(form, model)),
+                        array, size_});
       size_ += parts_.back().samples->size();
       if (model.takes_tokens()) parts_.back().samples->expect_tokens();
     }
@@ -97,6 +100,16 @@ Task read_task(const TrainedModel& trained) {
   return task;
 }
 
+/// An autoencoder learns to give back its input as the transforms left it.
+bool gives_normalised_images(const TrainedModel& trained, const Split& split) {
+  const auto on_inputs = [](const Options& loss) { return loss.peek("target") == "inputs"; };
+  const auto changes_values = [](const auto& transform) {
+    return !transform->describe_value_change().empty();
+  };
+  return std::ranges::any_of(trained.loss_parent().sections("loss"), on_inputs) &&
+         std::ranges::any_of(split.transforms, changes_values);
+}
+
 /// Runs the model on samples of one shape.
 class Predictor {
  public:
@@ -155,6 +168,11 @@ bool predict_samples(const std::vector<Batch>& samples, int64_t first, const Inp
     }
     for (const Tensor& output : outputs.unbind()) {
       Prediction prediction = inputs.prediction(first++);
+      if (output.isnan().any().item<bool>()) {
+        throw UsageError("the model's output for {}{} is not a number. Check it and the weights for NaNs",
+                         prediction.file.native(),
+                         prediction.row ? fmt::format("[{}]", *prediction.row) : "");
+      }
       prediction.output = output;
       prediction.task = predictor.task();
       if (!writer.write(prediction)) return false;
@@ -188,9 +206,13 @@ std::set<std::string> predict(const JobSource& source, const fs::path& weights,
   Loader::Settings loading = trained.train.loading(data, split.size, {}, at::kCPU);
   loading.batching = {.samples = split.size, .global_batch = loading.batching.micro_batch};
   Loader loader(split, loading, loading.batching.steps());
-  Predictor predictor(trained, task, to_lower(form.peek("type")) == "tokens");
-  const auto writer =
-      PredictionWriter::open(output, split.size, data.classes, output.empty() ? paths : inputs->files());
+  Predictor predictor(trained, task, is_tokens(form));
+  if (PredictionWriter::is_folder(output) && gives_normalised_images(trained, split)) {
+    throw UsageError("the model gives normalised values, which a PNG cannot hold; end --output in .npy");
+  }
+  std::vector<fs::path> kept = output.empty() ? paths : inputs->files();
+  kept.push_back(trained.weights.parent_path() / "metrics.jsonl");
+  const auto writer = PredictionWriter::open(output, split.size, data.classes, kept);
   for (int64_t step = 0; step < loading.batching.steps(); ++step) {
     if (!predict_samples(loader.batches(step), loading.batching.batch(step).begin, *inputs, predictor,
                          *writer))

@@ -14,7 +14,7 @@
 #include "dtrain/common/random_hex.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/core/raw_tensor.hpp"
-#include "dtrain/engine/data/image_file.hpp"
+#include "dtrain/engine/data/image_codec.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -27,6 +27,8 @@ class Destination {
  public:
   explicit Destination(fs::path path) : path_(std::move(path)) {
     if (path_.empty()) return;
+    std::error_code reported_below;
+    create_directories(path_.parent_path(), reported_below);
     draft_ = path_.native() + '.' + random_hex(8);
     file_.reset(::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
     if (!file_) throw UsageError("cannot write {}: {}", path_.native(), error_text());
@@ -197,19 +199,25 @@ class PngFolder : public PredictionWriter {
 
 }  // namespace
 
+bool PredictionWriter::is_folder(const fs::path& path) {
+  return is_directory(path) || (!path.empty() && !path.has_extension() && path != "-");
+}
+
 std::unique_ptr<PredictionWriter> PredictionWriter::open(const fs::path& path, int64_t count,
                                                          std::vector<std::string> classes,
                                                          const std::vector<fs::path>& inputs) {
-  if (path.empty()) return std::make_unique<JsonLines>(path, std::move(classes));
+  if (path.empty() || path == "-") return std::make_unique<JsonLines>("", std::move(classes));
   std::set<fs::path> taken;
   for (const fs::path& input : inputs) taken.insert(weakly_canonical(absolute(input)));
   if (taken.contains(weakly_canonical(absolute(path)))) {
-    throw UsageError("--output {} is one of the inputs; choose another", path.native());
+    throw UsageError("--output {} is one of the inputs, or the job's own; choose another", path.native());
   }
+  if (is_folder(path)) return std::make_unique<PngFolder>(path, std::move(taken));
   const std::string suffix = to_lower(path.extension().native());
   if (suffix == ".jsonl") return std::make_unique<JsonLines>(path, std::move(classes));
   if (suffix == ".npy") return std::make_unique<NpyArray>(path, count);
-  return std::make_unique<PngFolder>(path, std::move(taken));
+  throw UsageError("cannot write {}: end it in .jsonl or .npy, or for a folder of images in a slash",
+                   path.native());
 }
 
 }  // namespace dtrain::engine

@@ -22,6 +22,7 @@ class PredictionWriter {
   static std::unique_ptr<PredictionWriter> open(const std::filesystem::path& path, int64_t count,
                                                 std::vector<std::string> classes,
                                                 const std::vector<std::filesystem::path>& inputs);
+  static bool is_folder(const std::filesystem::path& path);
   virtual ~PredictionWriter() = default;
 
   /// Returns false if nobody reads any more.

@@ -1,4 +1,7 @@
+#include <cmath>
+
 #include "dtrain/common/json.hpp"
+#include "dtrain/engine/core/errors.hpp"
 #include "dtrain/engine/inference/inference.hpp"
 #include "dtrain/engine/train/agreement.hpp"
 #include "dtrain/engine/train/evaluate.hpp"
@@ -53,6 +56,7 @@ std::optional<Score> score_weights(const JobSource& source, const std::filesyste
 
   const std::string part = tests ? "test" : "eval";
   const Split& split = tests ? *data.test : *data.eval;
+  if (split.dataset == data.train.dataset) trained.confirm_held_out(data);
   objective->fit(split.first(2), split.dataset->is_token_sequence());
   try_samples(*objective, split, options.where(part));
 
@@ -68,6 +72,11 @@ std::optional<Score> score_weights(const JobSource& source, const std::filesyste
   trainable->prepare(device);
   const auto evaluation = evaluate(*trainable, split, loading, group, [] { return false; });
   group.close();
+  if (std::isnan(evaluation->metric("loss"))) {
+    throw NotFinite(
+        "the loss of {} on data.{} is not a number. Check both for NaNs, and that some labels count",
+        trained.weights.native(), part);
+  }
   if (placement.rank != 0) return std::nullopt;
   return Score{trained.weights, part, *evaluation, trained.file->notes()};
 }

@@ -101,6 +101,19 @@ struct Geometry {
   std::vector<int64_t> all;
 };
 
+/// Where oneDNN's first choice is its general AVX2 kernel, and `is_faster`, its implementation of that name.
+/// The choice is by shape, never by timing, so every run gives the same bits.
+template <typename Make>
+auto preferring(std::string_view name, bool is_faster, Make make) {
+  auto description = make();
+  const std::string_view first = description.impl_info_str();
+  if (!is_faster || !first.starts_with("brg_conv") || !first.ends_with(":avx2")) return description;
+  while (description.next_impl()) {
+    if (description.impl_info_str() == name) return description;
+  }
+  return make();
+}
+
 struct Convolution : Function<Convolution> {
   static constexpr auto kDirect = dnnl::algorithm::convolution_direct;
 
@@ -119,7 +132,11 @@ struct Convolution : Function<Convolution> {
     Tensor output = at.new_output(input, weight.size(0));
     execute(
         {{DNNL_ARG_SRC, input}, {DNNL_ARG_WEIGHTS, weight}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, output}},
-        at.all, [&] { return describe(input, weight, bias, output, at); });
+        at.all, [&] {
+          // The general kernel is slow to give a grey image channels that do not fill its vectors.
+          const bool ragged = input.size(1) == 1 && weight.size(0) > 16 && weight.size(0) % 8 != 0;
+          return preferring("jit:avx2", ragged, [&] { return describe(input, weight, bias, output, at); });
+        });
     return output;
   }
 
@@ -135,9 +152,14 @@ struct Convolution : Function<Convolution> {
       results[0] = new_image(input.sizes());
       execute({{DNNL_ARG_DIFF_DST, outgoing}, {DNNL_ARG_WEIGHTS, weight}, {DNNL_ARG_DIFF_SRC, results[0]}},
               at.all, [&] {
-                return dnnl::convolution_backward_data::primitive_desc(
-                    cpu(), kDirect, layout_of(input), any_layout(weight), layout_of(outgoing), at.stride(),
-                    at.padding(), at.padding(), hint(), attributes());
+                // The general kernel works for each input pixel, and a matrix product for each output pixel.
+                const bool shrinks = at.stride() == Dims{1, 1} && weight.size(0) > 16 &&
+                                     input.size(2) * input.size(3) >= 2 * outgoing.size(2) * outgoing.size(3);
+                return preferring("x64:gemm:jit", shrinks, [&] {
+                  return dnnl::convolution_backward_data::primitive_desc(
+                      cpu(), kDirect, layout_of(input), any_layout(weight), layout_of(outgoing), at.stride(),
+                      at.padding(), at.padding(), hint(), attributes());
+                });
               });
     }
     if (context->needs_input_grad(1)) {

@@ -25,6 +25,23 @@ bool holds_whole_numbers(const Tree& tree) {
   return tree.is_tensor() && tree.tensor().scalar_type() == at::kLong;
 }
 
+bool is_mask_for(const Tree& target, const Tree& scores) {
+  if (!target.is_tensor() || !scores.is_tensor() || scores.tensor().dim() < 2 || scores.tensor().size(1) < 2)
+    return false;
+  return target.tensor().sizes() == scores.tensor().narrow(1, 0, 1).sizes();
+}
+
+/// A mask that was read as an image holds its labels as floats.
+Tensor labels_of(const Tensor& mask) {
+  Tensor labels = mask.squeeze(1).to(at::kLong);
+  if (mask.is_cpu() && mask.is_floating_point() && !labels.to(mask.dtype()).equal(mask.squeeze(1))) {
+    throw UsageError(
+        "class labels must be whole numbers. For masks, set scale_targets: false, and crop them without "
+        "resizing");
+  }
+  return labels;
+}
+
 }  // namespace
 
 Objective::Objective(const Options& parent, std::shared_ptr<Model> model, std::shared_ptr<Model> teacher)
@@ -89,19 +106,32 @@ void Objective::fit(const Batch& batch, bool token_sequence) try {
   throw UsageError("{}", error.what());
 }
 
+void Objective::try_out(const Batch& batch) const {
+  const at::NoGradGuard no_grad;
+  const Values values = run_models(batch, at::kFloat);
+  for (const Term& term : terms_) {
+    evaluate(term, values);
+    if (term.task.kind != Task::Kind::kBinary || !term.target.is_data()) continue;
+    const Tensor target = fetch(term.target, values).tensor();
+    const Tensor outside = target.masked_select((target - 0.5).abs() > 0.501);
+    if (outside.numel() == 0) continue;
+    throw Error(
+        "the targets of {} should be from 0 to 1, and one is {}. Save them so, or for bytes of 0 and 255 set "
+        "scale_targets: true",
+        term.options.name(), outside[0].item<double>());
+  }
+}
+
 void Objective::fit_term(Term& term, const Values& values, bool token_sequence) {
   const Tree input = fetch(term.input, values);
+  term.target.has_class_axis = term.task.kind == Task::Kind::kClasses && term.target.is_data() &&
+                               term.task.class_axis.value_or(1) == 1 &&
+                               is_mask_for(fetch(term.target, values), input);
   const Tree target = fetch(term.target, values);
   if (!term.target.is_data() && term.loss->count(target)) {
     throw UsageError(
         "{}: the loss weights or ignores labels, so they must come from the data: labels or inputs",
         term.options.where("target"));
-  }
-  if (term.task.kind == Task::Kind::kBinary && term.target.is_data() && target.is_tensor() &&
-      target.tensor().max().item<double>() >= 2) {
-    throw UsageError(
-        "{}: its targets should be from 0 to 1, and one is {}. For bytes, set scale_targets: true",
-        term.options.where(), target.tensor().max().item<double>());
   }
   if (term.task.kind != Task::Kind::kClasses || !input.is_tensor()) return;
   const AxisClues clues{
@@ -162,6 +192,7 @@ Objective::Result Objective::operator()(const Batch& batch, at::ScalarType preci
 }
 
 Tree Objective::fetch(const Source& source, const Values& values) {
+  if (source.has_class_axis) return labels_of(values.at(source.path).tensor());
   if (source.tap == nullptr) return in_fp32(values.at(source.path));
   const Tree& tapped = source.path.ends_with(kInputSuffix) ? source.tap->input : source.tap->output;
   if (tapped.is_tensor() && !tapped.tensor().defined()) throw UsageError("{} was never called", source.path);
@@ -182,11 +213,12 @@ Tensor Objective::evaluate(const Term& term, const Values& values) {
 }
 
 std::optional<Tensor> Objective::counts(const Batch& batch) const {
+  const Values data{{"inputs", batch.input}, {"labels", batch.target}};
   std::optional<Tensor> result;
   for (int64_t i = 0; i < terms(); ++i) {
     const Term& term = terms_[i];
     if (!term.target.is_data()) continue;
-    const auto count = term.loss->count(term.target.path == "labels" ? batch.target : batch.input);
+    const auto count = term.loss->count(fetch(term.target, data));
     if (!count) continue;
     if (!result) result = at::full({terms()}, batch.samples, count->options());
     if (batch.samples > 0) (*result)[i] = *count;

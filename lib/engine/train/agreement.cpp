@@ -52,6 +52,16 @@ void confirm_same_job(const Settings& settings, int reference, at::Device device
                   "{} is {} here and {} there"));
 }
 
+void confirm_same_data(const std::filesystem::path& changed, Group& group) {
+  const auto changes = gather_numbers(changed.empty() ? 0 : 1, group);
+  const auto rank = std::ranges::find(changes, 1) - changes.begin();
+  if (rank == group.size()) return;
+  throw UsageError(
+      "{} has changed while the job ran, so the latest steps are not saved. Restore it to resume, or launch "
+      "anew",
+      changed.empty() ? fmt::format("the data of rank {}", rank) : changed.native());
+}
+
 int64_t checksum_of(const std::map<std::string, Tensor>& tensors) {
   std::vector<uint64_t> checksums;
   checksums.reserve(tensors.size());

@@ -1,5 +1,7 @@
 #include "dtrain/engine/train/evaluate.hpp"
 
+#include <cmath>
+
 #include <ATen/ops/zeros.h>
 
 namespace dtrain::engine {
@@ -39,15 +41,15 @@ std::optional<Evaluation> evaluate(Trainable& trainable, const Split& split, Loa
   for (int64_t term = kSums; term < kSums + terms; ++term) {
     evaluation.metrics["loss"] += total[term] / total[term + terms];
   }
-  metrics.conclude(total + kTallies, evaluation);
+  // Outputs that are not numbers would still have a largest, and so an accuracy.
+  if (!std::isnan(evaluation.metric("loss"))) metrics.conclude(total + kTallies, evaluation);
   return evaluation;
 }
 
 void try_samples(const Objective& objective, const Split& split, const std::string& where) {
-  const at::NoGradGuard no_grad;
   const auto run = [&](const Batch& batch, const std::string& place) {
     try {
-      objective(batch, at::kFloat);
+      objective.try_out(batch);
     } catch (const c10::Error& error) {
       throw UsageError("{}: it does not fit the model: {}", place, error.what_without_backtrace());
     } catch (const Error& error) {

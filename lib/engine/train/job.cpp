@@ -13,8 +13,10 @@ using Datasets = std::map<std::string, std::shared_ptr<Dataset>>;
 
 /// Those that the training reads, by their sections' names.
 Datasets datasets_of(const Data& data) {
-  Datasets datasets{{"data.train", data.train.dataset}};
-  if (data.eval && data.eval->dataset != data.train.dataset) datasets["data.eval"] = data.eval->dataset;
+  Datasets datasets;
+  if (data.train.dataset) datasets["data.train"] = data.train.dataset;
+  if (data.eval && data.eval->dataset && data.eval->dataset != data.train.dataset)
+    datasets["data.eval"] = data.eval->dataset;
   return datasets;
 }
 
@@ -24,17 +26,6 @@ Settings fingerprints(const Datasets& datasets, Settings (Dataset::*of)() const)
     for (const auto& [key, value] : ((*dataset).*of)()) all[fmt::format("{}.{}", section, key)] = value;
   }
   return all;
-}
-
-/// The job file says what to do; the checksums of the `weights` and the `data` say with what.
-Identity identify(const Job& job, const Settings& weights, Settings data) {
-  Settings settings = job.file->settings();
-  settings.insert(weights.begin(), weights.end());
-  const Datasets datasets = datasets_of(job.data);
-  for (const auto& [section, dataset] : datasets)
-    settings[section + ".samples"] = std::to_string(dataset->size());
-  return Identity(std::move(settings), std::move(data),
-                  [datasets] { return fingerprints(datasets, &Dataset::sampled_fingerprints); });
 }
 
 /// Returns the checksums of their weights.
@@ -54,6 +45,16 @@ Settings read_models(Job& job, const Options& root) {
 
 }  // namespace
 
+Identity identify(const JobFile& file, const Settings& weights, const Data& data) {
+  Settings settings = file.settings();
+  settings.insert(weights.begin(), weights.end());
+  const Datasets datasets = datasets_of(data);
+  for (const auto& [section, dataset] : datasets)
+    settings[section + ".samples"] = std::to_string(dataset->size());
+  return Identity(std::move(settings), fingerprints(datasets, &Dataset::fingerprints),
+                  [datasets] { return fingerprints(datasets, &Dataset::sampled_fingerprints); });
+}
+
 Job Job::load(const JobSource& source) {
   Job job{.file = std::make_shared<JobFile>(source), .name = source.path.stem()};
   const Options root = job.file->root();
@@ -70,7 +71,7 @@ Job Job::load(const JobSource& source) {
 
   try_out(job, root);
   job.file->check();
-  job.identity = identify(job, weights, fingerprints(datasets_of(job.data), &Dataset::fingerprints));
+  job.identity = identify(*job.file, weights, job.data);
   if (!root.has("output")) job.output = default_output(job.name, job.identity);
   return job;
 }

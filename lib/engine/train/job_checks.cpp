@@ -53,6 +53,24 @@ void check_metrics(const Job& job, const Options& root) {
   }
 }
 
+/// A model that starts by flattening takes the same values in any order, and any model takes them at any
+/// scale.
+void compare_with_training(const Split& split, const Split& train, const Options& options) {
+  const Tree own = split.first(1).input;
+  const Tree trained = train.first(1).input;
+  if (own.is_tensor() && trained.is_tensor() && own.tensor().sizes() != trained.tensor().sizes() &&
+      std::ranges::is_permutation(own.tensor().sizes(), trained.tensor().sizes())) {
+    options.note("", fmt::format("gives {}, but data.train gives {}; check their layout", own.describe(),
+                                 trained.describe()));
+  }
+  const std::string values = split.dataset->describe_values();
+  const std::string trained_values = train.dataset->describe_values();
+  if (!values.empty() && !trained_values.empty() && values != trained_values) {
+    options.note("",
+                 fmt::format("is not read as data.train is: here {}, and there {}", values, trained_values));
+  }
+}
+
 void label_outputs(Job& job, const Options& data, const Batch& batch) {
   const Metrics& metrics = job.stages.back().objective->metrics();
   job.labels.classes = job.data.classes;
@@ -60,7 +78,8 @@ void label_outputs(Job& job, const Options& data, const Batch& batch) {
   if (batch.target.is_tensor() && batch.target.tensor().dim() > 1)
     job.labels.class_axis = metrics.task().class_axis;
   if (data.has("classes") && std::ssize(job.data.classes) != metrics.classes()) {
-    data.note("classes", fmt::format("has {} names, but the model has {} classes", job.data.classes.size(), metrics.classes()));
+    data.note("classes", fmt::format("has {} names, but the model has {} classes", job.data.classes.size(),
+                                     metrics.classes()));
   }
 }
 
@@ -93,6 +112,8 @@ void try_out(Job& job, const Options& root) try {
     if (job.data.eval) try_samples(*stage.objective, *job.data.eval, data.where("eval"));
   }
   if (job.data.test) try_samples(*job.stages.back().objective, *job.data.test, data.where("test"));
+  if (job.data.eval) compare_with_training(*job.data.eval, job.data.train, data.section("eval"));
+  if (job.data.test) compare_with_training(*job.data.test, job.data.train, data.section("test"));
   check_metrics(job, root);
   label_outputs(job, data, batch);
 } catch (const c10::Error& error) {

@@ -138,6 +138,7 @@ std::optional<Evaluation> Loop::evaluate() {
 }
 
 NamedTensors Loop::confirmed_weights() {
+  confirm_same_data(job_.data.changed_file(), group_);
   NamedTensors weights = replica_->weights();
   if (group_.size() > 1) confirm_same_weights(checksum_of(weights), state_.step, group_);
   return weights;

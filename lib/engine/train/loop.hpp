@@ -29,7 +29,8 @@ class Loop {
 
   /// Nothing, on all ranks, if one was asked to stop meanwhile.
   std::optional<Evaluation> evaluate();
-  /// The model's tensors, once all ranks are known to have the same. Nothing is written without this check.
+  /// The model's tensors, once all ranks are known to have the same, from data that is still the job's.
+  /// Nothing is written without this check.
   NamedTensors confirmed_weights();
   TensorFile snapshot();
 

@@ -1,5 +1,7 @@
 #include "messages.hpp"
 
+#include <cmath>
+
 #include "dtrain/common/phrases.hpp"
 
 namespace dtrain::engine {
@@ -53,10 +55,18 @@ void Messages::stepped(const Row& row, int64_t samples, bool logged) {
 
 void Messages::evaluated(const Row& row) {
   if (console_) console_->show_evaluation(row, /*with_step=*/job_.train.eval_every.has_value());
+  if (std::isnan(row.eval->metric("loss")))
+    warn(
+        "the evaluation's loss is not a number. Check data.eval for NaNs, and that some of its labels count");
 }
 
 void Messages::stopped(int64_t step) {
   say(fmt::format("Stopped and saved after step {}. Run the same command to resume", step));
+}
+
+void Messages::no_best_weights() {
+  warn("there is no best.safetensors, since checkpoint.best has seen no evaluation with a finite " +
+       job_.checkpoint.best);
 }
 
 void Messages::finished(int64_t step, bool early, const std::optional<Evaluation>& result, int ranks) {

@@ -25,6 +25,7 @@ class Messages {
   void evaluated(const Row& row);
 
   void stopped(int64_t step);
+  void no_best_weights();
   void finished(int64_t step, bool early, const std::optional<Evaluation>& result, int ranks);
 
  private:

@@ -32,7 +32,7 @@ void Training::leave() {
 }
 
 void Training::save_alone() {
-  if (!kept_ || !recorder_->is_open()) return;
+  if (!kept_ || !recorder_->is_open() || !job_.data.changed_file().empty()) return;
   const int64_t step = state_in(*kept_).step;
   recorder_->save(*std::exchange(kept_, std::nullopt), step);
   recorder_->wait();

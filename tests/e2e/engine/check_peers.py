@@ -62,26 +62,45 @@ def test_published_resnet_weights(box, name):
 def test_eval_scores_a_fine_tuned_resnet_as_timm_does(box):
     sample = ROOT / "configs/data/fashion-mnist/pictures"
     for index, path in enumerate(sorted(sample.glob("*/*.png"))):
-        Image.open(path).resize((64, 64)).save(box.write(f"{'test' if index % 3 == 0 else 'train'}/{path.parent.name}/{path.name}", ""))
+        Image.open(path).resize((64, 64)).save(
+            box.write(f"{'test' if index % 3 == 0 else 'train'}/{path.parent.name}/{path.name}", "")
+        )
     mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
     data = {
-        part: layer("image_folder", root=part, transforms=[layer("Normalize", mean=mean, std=std)]) for part in ("train", "test")
+        part: layer("image_folder", root=part, transforms=[layer("Normalize", mean=mean, std=std)])
+        for part in ("train", "test")
     }
     weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     model = layer("ResNet", num_classes=10, weights=weights, skip_weights=["fc"])
-    output = Job(box, data=data | {"eval": None}, model=model, optimizer=layer("AdamW"), train={"epochs": 4}).run()
+    output = Job(
+        box, data=data | {"eval": None}, model=model, optimizer=layer("AdamW"), train={"epochs": 4}
+    ).run()
 
-    theirs = timm.create_model("resnet18", num_classes=10, checkpoint_path=str(output.folder / "model.safetensors")).eval()
-    steps = torchvision.transforms.Compose([torchvision.transforms.ToTensor(), torchvision.transforms.Normalize(mean, std)])
-    images, labels = torch.utils.data.default_collate(list(torchvision.datasets.ImageFolder(box.folder / "test", steps)))
+    theirs = timm.create_model(
+        "resnet18", num_classes=10, checkpoint_path=str(output.folder / "model.safetensors")
+    ).eval()
+    steps = torchvision.transforms.Compose(
+        [torchvision.transforms.ToTensor(), torchvision.transforms.Normalize(mean, std)]
+    )
+    images, labels = torch.utils.data.default_collate(
+        list(torchvision.datasets.ImageFolder(box.folder / "test", steps))
+    )
     logits = theirs(images).detach()
     top1, top5 = timm.utils.accuracy(logits, labels, topk=(1, 5))
-    expected = {"loss": torch.nn.functional.cross_entropy(logits, labels), "accuracy": top1 / 100, "top5_accuracy": top5 / 100}
+    expected = {
+        "loss": torch.nn.functional.cross_entropy(logits, labels),
+        "accuracy": top1 / 100,
+        "top5_accuracy": top5 / 100,
+    }
     assert expected["accuracy"] > 0.3
     for workers in (1, 3):
-        ours = json.loads(box.run("eval", "--json", "--workers", workers, "job.json", "output=out", status=0).stdout)
+        ours = json.loads(
+            box.run("eval", "--json", "--workers", workers, "job.json", "output=out", status=0).stdout
+        )
         print(workers, ours, expected)
-        assert {name: ours[name] for name in expected} == pytest.approx({name: value.item() for name, value in expected.items()}, rel=1e-5)
+        assert {name: ours[name] for name in expected} == pytest.approx(
+            {name: value.item() for name, value in expected.items()}, rel=1e-5
+        )
 
 
 def test_vision_transformer_gives_timm_outputs(box):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from harness import ENGINE
-from jobs import MLP, Job, arrays, layer, linear, sequential
+from jobs import MLP, Job, arrays, conv, layer, linear, sequential
 from PIL import Image
 from safetensors.numpy import save_file
 
@@ -151,15 +151,18 @@ def test_sixteen_bits_reach_the_loss(box):
     assert job.run().steps()[0]["loss"] == pytest.approx(100 / 65535)
 
 
-def test_png_masks_are_asked_about(box):
-    Image.fromarray(np.zeros((4, 4), np.uint8)).save(box.write("images/1.png", ""))
-    Image.fromarray(np.ones((4, 4), np.uint8)).save(box.write("masks/1.png", ""))
-    source = layer("paired_folders", inputs="images", targets="masks", channels=1)
-    job = Job(
-        box, data={"train": source, "eval": None}, model=sequential(layer("PReLU")), loss=layer("L1Loss")
-    )
+@pytest.mark.parametrize("mode", ["L", "P", "I;16"])
+def test_png_masks_are_asked_about_and_keep_their_labels(box, mode):
+    Image.new("RGB", (4, 4)).save(box.write("images/1.png", ""))
+    mask = Image.new(mode, (4, 4), 2)
+    if mode == "P":
+        mask.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+    mask.save(box.write("masks/1.png", ""))
+    source = layer("paired_folders", inputs="images", targets="masks")
+    model = sequential(conv(3, 1, 1, bias=False))
+    job = Job(box, data={"train": source, "eval": None}, model=model, loss=layer("L1Loss"))
     assert "if they are masks" in job.check(status=2)
-    assert job.run("data.train.scale_targets=false").steps()[0]["loss"] == 1
+    assert job.run("data.train.scale_targets=false").steps()[0]["loss"] == 2
 
 
 TYPES = [

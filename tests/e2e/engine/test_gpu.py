@@ -58,7 +58,9 @@ def test_a_language_model_trains_scores_and_predicts(box):
     text.astype(np.uint16).tofile(box.folder / "text.bin")
     source = layer("tokens", file="text.bin", dtype="uint16", sequence_length=5)
     model = sequential(layer("Embedding", num_embeddings=7, embedding_dim=4), linear(4, 7))
-    job = Job(box, ON_GPU, data={"train": source | {"shuffle": False}, "eval": source}, model=model, output="out")
+    job = Job(
+        box, ON_GPU, data={"train": source | {"shuffle": False}, "eval": source}, model=model, output="out"
+    )
     pair = tuple(torch.tensor(text[start : start + 100]).view(20, 5) for start in (0, 1))
     reference = Reference(job, dict.fromkeys(["train", "eval"], pair), class_axis=2).train()
     reference.assert_matches(job.run(env=EXACT))

@@ -9,7 +9,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from harness import DTRAIN, eventually, free_port
+from harness import DTRAIN, eventually, free_port, process_state
 from jobs import NOISY, Job, arrays, assert_close, faulty, layer, linear, pictures, sequential
 from PIL import Image
 
@@ -92,6 +92,43 @@ def test_data_that_changes_under_a_running_job_ends_it(box, ranks, flags):
     assert running.wait() == 2
     assert "data.train.targets" in running.output
     assert not (job.output().folder / "model.safetensors").exists()
+
+
+def edit_during_a_step(box, job, edit):
+    """Returns the launcher, once it has ended."""
+    running = job.start(ranks=2, flags=RESTARTS, env={"FAULT": f"{signal.SIGSTOP.value} 1 5"})
+    running.expect("step 4/")
+    pid = box.status()["workers"][1]["pid"]
+    eventually(lambda: process_state(pid) == "T")
+    edit()
+    os.kill(pid, signal.SIGCONT)
+    running.wait()
+    return running
+
+
+def test_a_small_array_that_is_saved_anew_does_not_reach_the_running_job(box):
+    job = faulty(box)
+    unbroken = job.run(ranks=2, output="unbroken")
+    edit_during_a_step(box, job, lambda: np.save(box.folder / "train-inputs.npy", pictures(9, 7)[0]))
+    assert job.output().bits() == unbroken.bits()
+
+
+@pytest.mark.parametrize("kind", ["array", "images"])
+def test_steps_on_data_that_was_written_to_are_never_saved(box, kind):
+    if kind == "array":
+        source = arrays(box, "large", np.zeros((100_000, 192), np.uint8), np.zeros(100_000, np.uint8))
+        path = box.folder / "large-inputs.npy"
+    else:
+        source = layer("image_folder", root="photos")
+        for index in range(50):
+            Image.new("RGB", (8, 8)).save(path := box.write(f"photos/{index % 4}/{index}.png", ""))
+    train = {"epochs": None, "steps": 20}
+    job = faulty(box, data={"train": source, "eval": None}, train=train, checkpoint={"every_steps": 4})
+    ended = edit_during_a_step(box, job, lambda: change_byte(path, path.stat().st_size - 1))
+    assert ended.wait() == 2
+    assert f"{path.name} has changed while the job ran" in " ".join(ended.output.split())
+    change_byte(path, path.stat().st_size - 1)
+    assert job.run(ranks=2).bits() == job.run(ranks=2, output="unbroken").bits()
 
 
 def test_weights_that_ranks_disagree_on_are_never_written(box):

@@ -183,9 +183,47 @@ def test_byte_masks_are_asked_about_and_pictures_are_scaled(box, largest, scaled
     parts = {"model": sequential(conv(3, 1, 1)), "loss": layer("BCEWithLogitsLoss")}
     if scaled is not None:
         job = Job(box, data={"train": arrays(box, "masks", images, masks), "eval": None}, **parts)
-        assert "data.train.scale_targets: the targets are bytes of at most 1" in job.check(status=2)
+        assert "data.train.scale_targets: the targets hold only small numbers" in job.check(status=2)
     fed = np.float32(images / 255), np.float32(masks / (1 if scaled is False else 255))
     agree(box, images, masks, fed=fed, source={} if scaled is None else {"scale_targets": scaled}, **parts)
+
+
+@pytest.mark.parametrize(
+    "labels", [np.uint8([1, 1, 1, 2]), np.float32([1, 1, -1, 1]), np.uint8([[0], [0], [255], [0]])]
+)
+def test_binary_targets_outside_0_to_1_are_refused(box, labels):
+    data = arrays(box, "signs", np.ones((4, 2), np.float32), labels)
+    job = Job(box, data={"train": data, "eval": None}, model=linear(2, 1), loss=layer("BCEWithLogitsLoss"))
+    assert "should be from 0 to 1" in job.check(status=2)
+
+
+def test_masks_with_a_channel_are_labels(box):
+    numbers = np.random.default_rng(0)
+    images, masks = (
+        numbers.random((10, 3, 4, 4), np.float32),
+        numbers.integers(3, size=(10, 1, 4, 4), dtype=np.uint8),
+    )
+    parts = {"model": sequential(conv(3, 3, 1)), "loss": layer("CrossEntropyLoss", ignore_index=2)}
+    agree(box, images, masks, fed=(images, np.int64(masks[:, 0])), source={"scale_targets": False}, **parts)
+
+
+def test_outputs_that_are_not_numbers_have_no_accuracy(box):
+    job = Job(box, checkpoint={"best": "accuracy"}, output="out")
+    np.save(box.folder / "eval-inputs.npy", np.full((23, 192), np.nan, np.float32))
+    output = job.run()
+    assert output.evaluations()[-1] == {"loss": None, "samples": 23}
+    assert "loss is not a number" in output.text and "there is no best.safetensors" in output.text
+    assert "not a number" in box.run("eval", "job.json", status=1).stderr
+    assert (
+        "eval-inputs.npy[0] is not a number"
+        in box.run("predict", "job.json", "eval-inputs.npy", status=2).stderr
+    )
+
+
+def test_evaluation_data_in_another_layout_or_scale_is_pointed_out(box):
+    job = Job(box)
+    assert "data.eval is not read as data.train is" in job.check("data.eval.scale_inputs=false")
+    assert "check their layout" in job.check("data.eval.layout=NHWC")
 
 
 def test_the_plan_says_what_becomes_of_bytes(box):

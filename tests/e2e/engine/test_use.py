@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from jobs import MLP, NOISY, Job, arrays, conv, layer, linear, pictures, sequential
+from jobs import MLP, NOISY, TEST_WORKER, Job, arrays, conv, faulty, layer, linear, pictures, sequential
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -71,6 +71,26 @@ def test_eval_takes_a_checkpoint_a_held_out_share_and_the_last_stage_s_loss(box)
     scored = score(box, "--weights", output.checkpoints()[-1])
     assert scored["loss"] == pytest.approx(output.evaluations()[-1]["loss"])
     assert scored["samples"] == 15
+
+
+def test_eval_never_scores_another_split_or_another_model_unawares(box):
+    job = Job(box, output="out", checkpoint={"best": "loss"})
+    job.spec["data"]["eval"] = {"split": 0.3}
+    job.run("seed=7")
+    assert "seed was 7 and is now unset" in box.run("eval", "job.json", status=2).stderr
+    other = ["eval", "job.json", "seed=7", "model.layers.2.type=ReLU"]
+    assert "was Tanh and is now ReLU" in box.run(*other, status=2).stderr
+    assert "Note: model is not the one" in box.run(*other, "--weights", "best.safetensors", status=0).stderr
+    np.save(box.folder / "train-targets.npy", pictures(50, 3)[1])
+    assert "data.train.targets was" in box.run("eval", "job.json", "seed=7", status=2).stderr
+
+
+def test_eval_says_that_training_has_gone_on(box):
+    job = faulty(box, output="out")
+    job.run()
+    job.run("train.epochs=9", env={"FAULT": "15 0 3"}, status=143)
+    result = box.run("--eval", "job.json", program=TEST_WORKER, status=0)
+    assert "--weights out/checkpoints/step-000000015.safetensors" in result.stderr
 
 
 def test_class_names_travel_with_the_weights(box):
@@ -167,7 +187,7 @@ def test_tokens_get_a_label_for_each_position(box):
     model = sequential(layer("Embedding", num_embeddings=6, embedding_dim=6), linear(6, 6))
     job = Job(box, data={"train": source, "eval": source}, model=model, optimizer={"lr": 3}, output="out")
     job.run("checkpoint.best=perplexity")
-    np.save(box.folder / "prompts.npy", np.uint8([[0, 1, 2, 5, 5, 3]]))
+    np.save(box.folder / "prompts.npy", np.uint8([0, 1, 2, 5, 5, 3]))
     assert predict(box, "prompts.npy", "--weights", "out/best.safetensors")[0]["labels"] == [1, 2, 3, 0, 0, 4]
     assert score(box)["perplexity"] < 1.2
 
@@ -190,6 +210,8 @@ def test_mistakes_in_using_a_model(box):
         ("predict", "gone.png"): "cannot read the input gone.png",
         ("predict", "narrow.npy"): "cannot predict from narrow.npy",
         ("predict", "eval-inputs.npy", "-o", "eval-inputs.npy"): "is one of the inputs",
+        ("predict", "eval-inputs.npy", "-o", "out/metrics.jsonl"): "the job's own",
+        ("predict", "job.json"): "is not a JPEG or PNG image",
         ("predict", "eval-inputs.npy", "-o", "labels.csv"): "end it in .jsonl or .npy",
     }.items():
         assert words in refusal(arguments[0], "job.json", "output=out", *arguments[1:])

@@ -57,7 +57,13 @@ def test_a_job_finds_its_checkpoint_and_ends_as_it_did_then(box, job):
 def test_a_record_that_was_stored_without_its_metric_is_not_taken_for_another(box):
     [finished] = Path(__file__).parent.glob("2/sharded-*")
     output = shutil.copytree(finished, box.folder / "out")
-    stopping = ["train.early_stopping.metric=accuracy", "train.early_stopping.min_delta=0.5", "train.epochs=9"]
+    stopping = [
+        "train.early_stopping.metric=accuracy",
+        "train.early_stopping.min_delta=0.5",
+        "train.epochs=9",
+    ]
     box.launch(finished.parent / "sharded.yaml", "output=out", *stopping)
     last = json.loads((output / "metrics.jsonl").read_text().splitlines()[-1])
-    assert last["epoch"] + 1 == 2 + 1 + 3, "two stored epochs, one that sets a new record, and three of patience"
+    assert last["epoch"] + 1 == 2 + 1 + 3, (
+        "two stored epochs, one that sets a new record, and three of patience"
+    )

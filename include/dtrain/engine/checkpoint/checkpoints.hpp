@@ -18,6 +18,9 @@ inline constexpr const char* kModelPrefix = "model/";
 /// The model's own tensors in a checkpoint, still under that prefix.
 std::map<std::string, Tensor> model_in(const TensorFile& state);
 
+/// The file of an output folder's newest checkpoint, whole or not; empty if it has none.
+std::filesystem::path newest_checkpoint(const std::filesystem::path& output);
+
 /// The files under checkpoints/ of an output folder: one sealed safetensors file for each step.
 class Checkpoints {
  public:
@@ -37,8 +40,6 @@ class Checkpoints {
   bool busy();
 
  private:
-  /// Newest first.
-  std::vector<int64_t> steps() const;
   void write(const TensorFile& state, int64_t step) const;
 
   const OutputFolder& folder_;

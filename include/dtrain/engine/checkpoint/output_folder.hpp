@@ -13,6 +13,11 @@ namespace dtrain::engine {
 /// runs/NAME-HASH, by the settings that define the training. Throws UsageError.
 std::filesystem::path default_output(const std::string& name, const Identity& identity);
 
+/// How a job differs from the one whose output the folder is, in the keys that `matters`. Empty if it does
+/// not, or if the folder is no job's.
+std::string differences_from_output(const std::filesystem::path& folder, const Identity& identity,
+                                    const std::function<bool(const std::string& key)>& matters);
+
 /// Throws UsageError if the job could not use the folder, which need not exist yet. Leaves nothing behind.
 void check_output(const std::filesystem::path& folder, const Identity& identity);
 /// Throws UsageError if the folder's disk has no room for a checkpoint of that size.

@@ -18,8 +18,9 @@ struct Bytes {
 /// Maps a file, so that the workers of a node share one copy. Throws UsageError.
 Bytes map_file(const std::filesystem::path& path);
 
-/// The same, but a gzipped file is unpacked into memory.
-Bytes map_or_unpack_file(const std::filesystem::path& path);
+inline bool is_gzipped(std::string_view file) { return file.starts_with("\x1f\x8b\x08"); }
+/// Reads a gzipped file into memory. Throws UsageError.
+Bytes unpack_file(const std::filesystem::path& path);
 
 /// XXH3 of the parts put end to end, as 16 hexadecimal digits.
 std::string checksum(std::span<const std::string_view> parts);

@@ -47,6 +47,8 @@ struct Data {
   void use_classes(const Options& options, std::vector<std::string> names);
   /// The model starts with an embedding, so input bytes are tokens.
   void expect_tokens() const;
+  /// Of `train` or `eval`: see Dataset::changed_file.
+  std::filesystem::path changed_file() const;
 
   Split train;
   std::optional<Split> eval;

@@ -38,6 +38,9 @@ class Dataset {
   virtual Settings fingerprints() const { return {}; }
   /// The same as job.json's format 2 had them, for finding what was trained then.
   virtual Settings sampled_fingerprints() const { return fingerprints(); }
+  /// A file whose contents, as get() reads them, no longer match its fingerprint; empty if there is none. It
+  /// is asked before anything is saved.
+  virtual std::filesystem::path changed_file() const { return {}; }
 
   /// Whether its samples are stretches of one text, with each token's successor as its target. Classes are
   /// then on a model's last axis, and the samples are too many to list.

@@ -6,8 +6,10 @@
 
 namespace dtrain::engine {
 
-/// A .npy or IDX file, with the `layout` and scaling that the data set `like` gives.
-std::shared_ptr<Dataset> open_array_inputs(const std::filesystem::path& path, const Options& like);
+/// A .npy or IDX file, with the `layout` and scaling that the data set `like` gives. For a job of `tokens`,
+/// a flat one is a single sequence.
+std::shared_ptr<Dataset> open_array_inputs(const std::filesystem::path& path, const Options& like,
+                                           bool tokens);
 
 /// An image, or those at any depth of a folder.
 std::shared_ptr<Dataset> open_image_inputs(const std::filesystem::path& path, const Options& like,

@@ -23,6 +23,9 @@ class Objective {
   /// UsageError.
   void fit(const Batch& batch, bool token_sequence);
 
+  /// Runs a batch, and throws Error if it does not fit or its targets are out of range.
+  void try_out(const Batch& batch) const;
+
   bool uses_teacher() const;
   const Metrics& metrics() const { return metrics_; }
 
@@ -39,6 +42,8 @@ class Objective {
   struct Source {
     std::string path;           ///< Such as "labels" or "teacher.layer2".
     Model::Tap* tap = nullptr;  ///< For an inner module.
+    bool has_class_axis =
+        false;  ///< It holds labels, as a mask does, with an axis of 1 where scores have theirs.
 
     bool is_data() const { return path == "labels" || path == "inputs"; }
   };

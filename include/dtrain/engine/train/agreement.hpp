@@ -18,6 +18,9 @@ TensorFile hand_over(TensorFile file, int source, at::Device device, Group& grou
 /// UsageError, naming the difference, and the others GroupBroken: they could go on without them.
 void confirm_same_job(const Settings& settings, int reference, at::Device device, Group& group);
 
+/// Throws UsageError on all ranks if any passes the name of a data file that has changed under it.
+void confirm_same_data(const std::filesystem::path& changed, Group& group);
+
 /// Of the tensors' bits, in the order in which they lie in memory.
 int64_t checksum_of(const std::map<std::string, Tensor>& tensors);
 

@@ -66,6 +66,10 @@ struct Job {
   OutputLabels labels;  ///< For the files of weights.
 };
 
+/// The job file says what to do; the checksums of the `weights`, and the data sets that are open, say with
+/// what.
+Identity identify(const JobFile& file, const Settings& weights, const Data& data);
+
 /// What `dtrain check` prints. Throws UsageError if the job could not write its output.
 std::string describe_plan(const Job& job, int ranks);
 

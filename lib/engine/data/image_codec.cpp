@@ -1,6 +1,5 @@
-#include "dtrain/engine/data/image_file.hpp"
+#include "dtrain/engine/data/image_codec.hpp"
 
-#include <jerror.h>
 #include <jpeglib.h>
 #include <png.h>
 
@@ -9,7 +8,6 @@
 #include <cstdio>
 
 #include "dtrain/common/error.hpp"
-#include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
 
 namespace dtrain::engine {
@@ -73,16 +71,17 @@ class JpegReader {
     decoder_.src->fill_input_buffer = run_out;
     jpeg_read_header(&decoder_, /*require_image=*/FALSE);
     const bool ink = decoder_.jpeg_color_space == JCS_CMYK || decoder_.jpeg_color_space == JCS_YCCK;
-    const J_COLOR_SPACE plain = channels == 1 ? JCS_GRAYSCALE : JCS_RGB;
+    const bool grey = channels == 1 || (channels == kStoredChannels && decoder_.num_components == 1);
+    const J_COLOR_SPACE plain = grey ? JCS_GRAYSCALE : JCS_RGB;
     decoder_.out_color_space = ink ? JCS_CMYK : plain;
-    bitmap_ = allocate(decoder_.image_height, decoder_.image_width, ink ? 4 : channels);
+    bitmap_ = allocate(decoder_.image_height, decoder_.image_width, ink ? 4 : grey ? 1 : 3);
     rows_.resize(bitmap_.height);
     for (size_t row = 0; row < rows_.size(); ++row)
       rows_[row] = &bitmap_.pixels[row * bitmap_.width * bitmap_.channels];
     jpeg_start_decompress(&decoder_);
     for (JDIMENSION done = 0; done < rows_.size();)
       done += jpeg_read_scanlines(&decoder_, &rows_[done], rows_.size() - done);
-    reduce_channels<uint8_t>(bitmap_, channels);
+    reduce_channels<uint8_t>(bitmap_, grey ? 1 : 3);
     return bitmap_;
   }
 
@@ -94,9 +93,9 @@ class JpegReader {
   }
 
   static boolean run_out(j_decompress_ptr decoder) {
-    decoder->err->msg_code = JERR_INPUT_EOF;
-    fail(reinterpret_cast<j_common_ptr>(decoder));
-    return FALSE;
+    auto& reader = *static_cast<JpegReader*>(decoder->client_data);
+    std::string_view("the file is truncated").copy(reader.failure_.data(), reader.failure_.size());
+    std::longjmp(reader.escape_, 1);  // NOLINT(modernize-avoid-setjmp-longjmp)
   }
 
   std::string_view file_;
@@ -120,7 +119,8 @@ class PngReader {
     if (setjmp(png_jmpbuf(png_)) != 0) throw Error("{}", failure_);  // NOLINT(modernize-avoid-setjmp-longjmp)
     png_set_read_fn(png_, this, supply);
     png_read_info(png_, info_);
-    png_set_expand(png_);
+    const bool indexed = png_get_color_type(png_, info_) == PNG_COLOR_TYPE_PALETTE;
+    channels == kStoredChannels ? png_set_packing(png_) : png_set_expand(png_);
     png_set_swap(png_);
     png_set_strip_alpha(png_);
     if (channels == 3) png_set_gray_to_rgb(png_);
@@ -132,6 +132,8 @@ class PngReader {
       png_read_row(png_, bitmap_.pixels.get() + row % bitmap_.height * png_get_rowbytes(png_, info_),
                    nullptr);
     }
+    bitmap_.indexed = indexed;
+    if (channels == kStoredChannels) return bitmap_;
     bitmap_.deep ? reduce_channels<uint16_t>(bitmap_, channels) : reduce_channels<uint8_t>(bitmap_, channels);
     return bitmap_;
   }
@@ -183,16 +185,9 @@ std::string check_image_format(std::string_view head) {
   return head.empty() ? "is empty" : "is neither JPEG nor PNG";
 }
 
-Bitmap decode_image(const std::filesystem::path& path, int channels) {
-  const auto file = read_file(path, 4 * kMaxPixels);
-  if (!file) throw Error("cannot read {}: {}", path.native(), error_text());
-  try {
-    if (const std::string problem = check_image_format(*file); !problem.empty())
-      throw Error("it {}", problem);
-    return file->starts_with(kJpegMark) ? JpegReader(*file).read(channels) : PngReader(*file).read(channels);
-  } catch (const Error& error) {
-    throw UsageError("cannot decode {}: {}; replace or remove it", path.native(), error.what());
-  }
+Bitmap decode_image(std::string_view file, int channels) {
+  if (const std::string problem = check_image_format(file); !problem.empty()) throw Error("it {}", problem);
+  return file.starts_with(kJpegMark) ? JpegReader(file).read(channels) : PngReader(file).read(channels);
 }
 
 void write_png(const std::filesystem::path& path, const Bitmap& bitmap) {
