@@ -34,6 +34,7 @@ dependencies:
   - pillow=12.3.0
   - accelerate=1.13.0
   - lightning=2.6.6
+  - transformers=5.9.0
   # Lint. clang-22 holds the built-in headers that clang-tidy needs.
   - clang-tools=22.1.0
   - clang-22=22.1.0

@@ -33,8 +33,9 @@ struct Flags {
 /// As one process, also where this is run by a worker of some job.
 [[noreturn]] void become_engine(std::vector<std::string> arguments, int planned_workers = 1) {
   os::Environment environment = os::current_environment();
-  for (const char* inherited : {"RANK", channel::kAddressVariable, channel::kSpareVariable})
+  for (const char* inherited : {"RANK", channel::kAddressVariable, channel::kSpareVariable}) {
     environment.erase(inherited);
+  }
   environment["WORLD_SIZE"] = std::to_string(planned_workers);
   arguments.insert(arguments.begin(), options::prepare_engine(environment));
   os::Command(arguments, environment).execute(arguments.front());

@@ -103,8 +103,9 @@ TEST_CASE("a computed permutation has each index once, and favours no place") {
     CHECK(indices == listed(std::identity(), size));
   }
   std::array<int, 10> first{};
-  for (int seed = 0; seed < 10'000; ++seed)
+  for (int seed = 0; seed < 10'000; ++seed) {
     ++first.at(computed_permutation(Random(Purpose::kUser, {seed}), 10)(0));
+  }
   CHECK(std::ranges::min(first) > 880);
   CHECK(std::ranges::max(first) < 1120);
 }

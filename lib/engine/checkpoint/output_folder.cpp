@@ -97,8 +97,9 @@ void revoke(const fs::path& claim) {
 fs::path default_output(const std::string& name, const Identity& identity) {
   const auto named_in = [&](int format) {
     std::string text;
-    for (const auto& [key, value] : identity.in_format(format).defining())
+    for (const auto& [key, value] : identity.in_format(format).defining()) {
       text += fmt::format("{}={}\n", key, value);
+    }
     return fs::path("runs") / (name + "-" + checksum(text).substr(0, 10));
   };
   fs::path today = named_in(kFormat);

@@ -63,8 +63,9 @@ Settings Identity::fixed() const {
 Identity Identity::in_format(int format) const {
   if (format > 2 || !sampled_) return *this;
   Settings sampled = sampled_();
-  if (format == 1)
+  if (format == 1) {
     std::erase_if(sampled, [](const auto& entry) { return entry.first.ends_with(kSampledFilesKey); });
+  }
   return Identity(settings_, std::move(sampled));
 }
 

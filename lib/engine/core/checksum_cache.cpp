@@ -2,11 +2,12 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
+#include <condition_variable>
 #include <cstring>
-#include <thread>
 
 #include "dtrain/common/clock.hpp"
 #include "dtrain/common/environment.hpp"
@@ -20,8 +21,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint64_t kFormat = 1;
-/// The holder may be suspended, so after this long a process reads the files itself.
-constexpr double kLongestWaitSeconds = 20;
+constexpr std::chrono::seconds kHeartbeat{1};
+/// After this long without one, a process reads the files itself.
+constexpr double kLongestSilenceSeconds = 5;
 /// Workers that were started together get here about this close together.
 constexpr double kSameStartSeconds = 1;
 
@@ -54,9 +56,19 @@ void ChecksumCache::lock() {
   lock_.reset(::open((file_.native() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   while (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     if (!waiting_since_) waiting_since_ = wall_seconds();
-    if (wall_seconds() - *waiting_since_ > kLongestWaitSeconds) return;
+    struct stat status{};
+    ::fstat(lock_.get(), &status);
+    const double heard = std::max(*waiting_since_, static_cast<double>(status.st_mtime));
+    if (wall_seconds() - heard > kLongestSilenceSeconds) return;
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
+  heartbeat_ = std::jthread([fd = lock_.get()](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any never;
+    while (!never.wait_for(lock, stop, kHeartbeat, [&] { return stop.stop_requested(); }))
+      ::futimens(fd, nullptr);
+  });
 }
 
 void ChecksumCache::load() {

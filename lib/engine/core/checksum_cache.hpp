@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "dtrain/common/unique_fd.hpp"
@@ -44,6 +45,7 @@ class ChecksumCache {
 
   std::filesystem::path file_;  ///< Empty if the user has no cache.
   UniqueFd lock_;
+  std::jthread heartbeat_;  ///< Touches the lock, to show that its holder is not suspended.
   std::optional<double> waiting_since_;
   Header header_;
   std::vector<Entry> entries_;

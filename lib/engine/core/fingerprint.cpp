@@ -133,10 +133,10 @@ class Files {
     return checksum_number(bytes);
   }
 
-  void note(size_t index, std::string problem) {
+  void note(size_t index, const std::string& problem) {
     if (problem.empty()) return;
     const std::scoped_lock lock(mutex_);
-    problems_.try_emplace(index, std::move(problem));
+    problems_.try_emplace(index, problem);
   }
 
   const fs::path& folder_;

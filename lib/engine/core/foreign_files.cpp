@@ -33,8 +33,9 @@ constexpr auto kSignatures = std::to_array<Signature>({
 
 void refuse_foreign_file(const std::filesystem::path& path, std::string_view head, std::string_view remedy) {
   for (const Signature& signature : kSignatures) {
-    if (head.size() < signature.offset || !head.substr(signature.offset).starts_with(signature.mark))
+    if (head.size() < signature.offset || !head.substr(signature.offset).starts_with(signature.mark)) {
       continue;
+    }
     throw UsageError("{} is {}; {}", path.native(), signature.kind,
                      signature.remedy.empty() ? remedy : signature.remedy);
   }

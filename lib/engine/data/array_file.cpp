@@ -63,8 +63,9 @@ StoredArray parse_npy(const Path& path, const Bytes& file) {
   static const std::regex kHeader(
       R"('descr': ?'([<>|=]?)([^']*)', ?'fortran_order': ?(\w+), ?'shape': ?\(([\dL, ]*)\))");
   static const std::regex kSide(R"(\d{1,18})");
-  if (!is_npy(file.view))
+  if (!is_npy(file.view)) {
     refuse_foreign_file(path, file.view, "write each array to a file of its own with numpy.save");
+  }
   const size_t end = file.view.substr(0, 4096).find('\n', 12);
   const std::string header(file.view.substr(0, end == std::string::npos ? 0 : end + 1));
   std::smatch fields;

@@ -23,8 +23,9 @@ class Column {
 
   Column(StoredArray array, Meaning bytes) : array_(std::move(array)), bytes_(bytes) {
     constexpr int64_t kConvertedAtOnce = int64_t{1} << 22;  // In elements.
-    if (array_.values.dim() == 1 || array_.values.numel() <= kConvertedAtOnce)
+    if (array_.values.dim() == 1 || array_.values.numel() <= kConvertedAtOnce) {
       converted_ = convert(array_.values);
+    }
   }
 
   const StoredArray& array() const { return array_; }
@@ -100,16 +101,18 @@ class Arrays : public Dataset {
 
   Path changed_file() const override {
     for (const auto& [key, files] : sources_) {
-      if (const auto found = std::ranges::find_if(files, &DataFile::has_changed); found != files.end())
+      if (const auto found = std::ranges::find_if(files, &DataFile::has_changed); found != files.end()) {
         return found->path();
+      }
     }
     return {};
   }
 
  private:
   static StoredArray as_images(StoredArray array) {
-    if (array.values.dim() == 3 && array.values.scalar_type() == at::kByte)
+    if (array.values.dim() == 3 && array.values.scalar_type() == at::kByte) {
       array.values = array.values.unsqueeze(1);
+    }
     return array;
   }
 
@@ -162,8 +165,9 @@ class NumpyForm {
 
   std::shared_ptr<Dataset> pair(StoredArray inputs, std::optional<StoredArray> targets,
                                 Sources sources) const {
-    if (interleaved_ && inputs.values.dim() != 4)
+    if (interleaved_ && inputs.values.dim() != 4) {
       options_.refuse("layout", "the inputs do not have four dimensions");
+    }
     require_bytes("scale_inputs", inputs);
     return std::make_shared<Arrays>(channels_first(std::move(inputs)), input_bytes_,
                                     targets ? std::optional(target_column(*targets)) : std::nullopt,

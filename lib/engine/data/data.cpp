@@ -90,8 +90,9 @@ bool scales_target_images(const Options& options, int64_t count, const std::func
   constexpr int kLargestLabel = 31;  // No picture is that dark throughout.
   if (options.has(kScaleTargetsKey)) return options.flag(kScaleTargetsKey, true);
   int seen = 0;
-  for (int64_t index = 0; index < count && seen <= kLargestLabel; ++index)
+  for (int64_t index = 0; index < count && seen <= kLargestLabel; ++index) {
     seen = std::max(seen, largest(index));
+  }
   if (seen > 0 && seen <= kLargestLabel) {
     options.refuse(kScaleTargetsKey,
                    "the targets hold only small numbers, or a palette's indices. Set this to false if they "

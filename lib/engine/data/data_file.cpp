@@ -28,8 +28,9 @@ bool DataFile::has_changed() const {
   struct stat now{};
   // A file that was removed or replaced lives on behind its mapping.
   if (!mapped_ || ::stat(path_.c_str(), &now) != 0 || now.st_ino != seen_.st_ino) return false;
-  if (now.st_ctim.tv_sec == seen_.st_ctim.tv_sec && now.st_ctim.tv_nsec == seen_.st_ctim.tv_nsec)
+  if (now.st_ctim.tv_sec == seen_.st_ctim.tv_sec && now.st_ctim.tv_nsec == seen_.st_ctim.tv_nsec) {
     return false;
+  }
   if (now.st_size != seen_.st_size || fingerprint_file(path_) != fingerprint_) return true;
   seen_ = now;
   return false;

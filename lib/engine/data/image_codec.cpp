@@ -74,13 +74,16 @@ class JpegReader {
     const bool grey = channels == 1 || (channels == kStoredChannels && decoder_.num_components == 1);
     const J_COLOR_SPACE plain = grey ? JCS_GRAYSCALE : JCS_RGB;
     decoder_.out_color_space = ink ? JCS_CMYK : plain;
-    bitmap_ = allocate(decoder_.image_height, decoder_.image_width, ink ? 4 : grey ? 1 : 3);
+    const int plain_channels = grey ? 1 : 3;
+    bitmap_ = allocate(decoder_.image_height, decoder_.image_width, ink ? 4 : plain_channels);
     rows_.resize(bitmap_.height);
-    for (size_t row = 0; row < rows_.size(); ++row)
+    for (size_t row = 0; row < rows_.size(); ++row) {
       rows_[row] = &bitmap_.pixels[row * bitmap_.width * bitmap_.channels];
+    }
     jpeg_start_decompress(&decoder_);
-    for (JDIMENSION done = 0; done < rows_.size();)
+    for (JDIMENSION done = 0; done < rows_.size();) {
       done += jpeg_read_scanlines(&decoder_, &rows_[done], rows_.size() - done);
+    }
     reduce_channels<uint8_t>(bitmap_, grey ? 1 : 3);
     return bitmap_;
   }
@@ -179,8 +182,9 @@ std::string check_image_format(std::string_view head) {
                                                   {0, "version https", "a Git LFS pointer"}});
   if (head.starts_with(kJpegMark) || head.starts_with("\x89PNG")) return "";
   for (const auto& [offset, mark, name] : kOthers) {
-    if (head.size() > offset && head.substr(offset).starts_with(mark))
+    if (head.size() > offset && head.substr(offset).starts_with(mark)) {
       return fmt::format("is {}, not JPEG or PNG", name);
+    }
   }
   return head.empty() ? "is empty" : "is neither JPEG nor PNG";
 }

@@ -60,8 +60,9 @@ class Tokens : public Dataset {
       refuse_foreign_file(path_, file.view, "write the tokens with numpy's tofile or save");
     }
     if (is_gzipped(file.view)) throw UsageError("{} is gzipped; unpack it", path_.native());
-    if (type.empty())
+    if (type.empty()) {
       throw UsageError("give the dtype in which {} was written, such as uint16", path_.native());
+    }
     const size_t width = c10::elementSize(kTypes.at(type));
     if (file.view.empty() || file.view.size() % width != 0) {
       throw UsageError("{} has {} bytes, which are not tokens of {}: it is truncated, or has another dtype",

@@ -75,7 +75,8 @@ class Inputs : public Dataset {
     const std::vector<Tensor> parameters = model.parameters();
     const auto filter =
         std::ranges::find(parameters, 4, [](const Tensor& parameter) { return parameter.dim(); });
-    return (filter != parameters.end() ? filter->size(1) == 1 : type == "idx") ? 1 : 3;
+    const bool grey = filter != parameters.end() ? filter->size(1) == 1 : type == "idx";
+    return grey ? 1 : 3;
   }
 
   const Part& part_of(int64_t index) const {
@@ -93,8 +94,9 @@ Task read_task(const TrainedModel& trained) {
     const auto loss = losses().make(options);
     options.abandon();
     const bool on_output = !options.has("input") || options.peek("input") == "model";
-    if (loss && on_output && task.kind != Task::Kind::kClasses && task.kind != Task::Kind::kBinary)
+    if (loss && on_output && task.kind != Task::Kind::kClasses && task.kind != Task::Kind::kBinary) {
       task = loss->task();
+    }
   }
   if (!task.class_axis) task.class_axis = trained.labels.class_axis;
   return task;
@@ -123,8 +125,9 @@ class Predictor {
 
   Tensor operator()(const std::vector<Tensor>& samples) {
     Tensor input = at::cat(samples).to(device_);
-    if (input.dim() == 4 && trained_.train.channels_last)
+    if (input.dim() == 4 && trained_.train.channels_last) {
       input = input.contiguous(at::MemoryFormat::ChannelsLast);
+    }
     Tensor output = run(input).to(at::kCPU, at::kFloat);
     if (task_.kind == Task::Kind::kClasses) {
       task_.class_axis =
@@ -192,7 +195,8 @@ std::set<std::string> predict(const JobSource& source, const fs::path& weights,
 
   // New inputs are read and transformed as test data would be.
   const Options options = trained.root.section("data");
-  const std::string part = data.test ? "test" : data.eval ? "eval" : "train";
+  const char* without_test = data.eval ? "eval" : "train";
+  const std::string part = data.test ? "test" : without_test;
   const Options form = Data::section(options, Data::section(options, part).has("type") ? part : "train");
   const auto inputs = std::make_shared<Inputs>(paths, form, *trained.model);
   trained.file->check();
@@ -215,8 +219,9 @@ std::set<std::string> predict(const JobSource& source, const fs::path& weights,
   const auto writer = PredictionWriter::open(output, split.size, data.classes, kept);
   for (int64_t step = 0; step < loading.batching.steps(); ++step) {
     if (!predict_samples(loader.batches(step), loading.batching.batch(step).begin, *inputs, predictor,
-                         *writer))
+                         *writer)) {
       break;
+    }
   }
   writer->finish();
   return trained.file->notes();

@@ -59,8 +59,9 @@ Json number(float value) {
 }
 
 Json nested(const Tensor& values) {
-  if (values.dim() == 0)
+  if (values.dim() == 0) {
     return values.is_floating_point() ? number(values.item<float>()) : Json(values.item<int64_t>());
+  }
   Json list = Json::array();
   for (const Tensor& part : values.unbind()) list.push_back(nested(part));
   return list;
@@ -113,8 +114,9 @@ class JsonLines : public PredictionWriter {
 
   /// A probability is that of the label 1, whichever was chosen.
   Json binary(const Tensor& logits) const {
-    if (logits.dim() > 0)
+    if (logits.dim() > 0) {
       return {{"labels", nested(logits > 0)}, {"probabilities", nested(logits.sigmoid())}};
+    }
     return labelled(logits.item<float>() > 0 ? 1 : 0, logits.sigmoid().item<float>());
   }
 

@@ -47,8 +47,9 @@ std::optional<Score> score_weights(const JobSource& source, const std::filesyste
   const TrainedModel trained(source, weights);
   const Options options = trained.root.section("data");
   const bool tests = options.has("test");
-  if (!tests && !options.has("eval"))
+  if (!tests && !options.has("eval")) {
     options.refuse("", "there is nothing to score on; add data.test or data.eval");
+  }
   const Data data = trained.read_data({.train = false, .eval = !tests, .test = tests});
   const std::shared_ptr<Model> teacher = read_teacher(trained);
   const auto objective = std::make_shared<Objective>(trained.loss_parent(), trained.model, teacher);

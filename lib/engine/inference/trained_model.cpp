@@ -69,9 +69,10 @@ void TrainedModel::compare_models(bool chosen) const {
   if (changes.empty()) return;
   const std::string remark =
       fmt::format("is not the one that {} was trained as: {}", weights.native(), changes);
-  if (!chosen)
+  if (!chosen) {
     throw UsageError("the model {}. Give the overrides that trained it, or name the file with --weights",
                      remark);
+  }
   root.note("model", remark);
 }
 

@@ -61,8 +61,9 @@ std::string opening(int64_t first_step) {
 
 std::string event(const Row& row) {
   std::string values = row.eval ? "" : scalar("train/loss", row.loss) + scalar("train/lr", row.lr);
-  for (const auto& [name, value] : row.eval.value_or(Evaluation()).metrics)
+  for (const auto& [name, value] : row.eval.value_or(Evaluation()).metrics) {
     values += scalar("eval/" + name, value);
+  }
   if (row.scale) values += scalar("train/scale", *row.scale);
   return record(row.step, field(/*summary*/ 5, kDelimited, values));
 }

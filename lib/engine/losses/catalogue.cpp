@@ -46,16 +46,18 @@ class CrossEntropy : public Loss {
  public:
   explicit CrossEntropy(const Options& options)
       : task_(read_classes(options)), smoothing_(options.number("label_smoothing", 0, kFraction)) {
-    if (options.has("ignore_index"))
+    if (options.has("ignore_index")) {
       task_.ignored_label = options.integer("ignore_index", kRequired, kAnyNumber);
+    }
     options.choice("reduction", "mean", {"mean"});
     if (options.has("weight")) weights_ = at::tensor(options.numbers("weight")).to(at::kFloat);
   }
 
   Tensor forward(const Operands& operands) const override {
     const Tensor& labels = operands.target.tensor();
-    if (!uneven(labels))
+    if (!uneven(labels)) {
       return cross_entropy(operands, labels, weights_on(labels), at::Reduction::Mean, smoothing_);
+    }
     return cross_entropy(operands, labels, weights_on(labels), at::Reduction::Sum, smoothing_) /
            labels.size(0);
   }

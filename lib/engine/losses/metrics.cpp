@@ -56,8 +56,9 @@ Tensor Metrics::tally(const Tree& output, const Tree& target) const {
   const Tensor labels = all.masked_fill(~counted, -1);
   tallies[kCounted] = counted.sum();
   tallies[kRight] = (scores.argmax(1) == labels).sum();
-  if (has("top5_accuracy"))
+  if (has("top5_accuracy")) {
     tallies[kAmongTop] = (std::get<1>(scores.topk(kTop, 1)) == labels.unsqueeze(1)).sum();
+  }
   if (has("perplexity")) {
     tallies[kError] = at::cross_entropy_loss(scores, labels, {}, at::Reduction::None, -1).sum(at::kDouble);
   }

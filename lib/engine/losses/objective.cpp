@@ -26,8 +26,10 @@ bool holds_whole_numbers(const Tree& tree) {
 }
 
 bool is_mask_for(const Tree& target, const Tree& scores) {
-  if (!target.is_tensor() || !scores.is_tensor() || scores.tensor().dim() < 2 || scores.tensor().size(1) < 2)
+  if (!target.is_tensor() || !scores.is_tensor() || scores.tensor().dim() < 2 ||
+      scores.tensor().size(1) < 2) {
     return false;
+  }
   return target.tensor().sizes() == scores.tensor().narrow(1, 0, 1).sizes();
 }
 
@@ -154,13 +156,15 @@ void Objective::choose_metrics(const Values& values, bool token_sequence) {
   };
   for (const bool inner : {false, true}) {
     for (const Term& term : terms_) {
-      if (term.target.is_data() && (term.input.tap != nullptr) == inner)
+      if (term.target.is_data() && (term.input.tap != nullptr) == inner) {
         choose(term.task, term.input, term.target);
+      }
     }
   }
   for (const Term& term : terms_) {
-    if (term.task.kind == Task::Kind::kClasses && term.input.tap == nullptr)
+    if (term.task.kind == Task::Kind::kClasses && term.input.tap == nullptr) {
       choose(term.task, term.input, {"labels"});
+    }
   }
   const Tree& output = values.at("model");
   const AxisClues clues{{values.at("labels")}, values.at("inputs"), token_sequence};

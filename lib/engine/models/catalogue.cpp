@@ -249,8 +249,9 @@ Made upsample(const Options& options) {
   const double factor = options.number("scale_factor", kRequired, {0.01, 64});
   const std::string mode = options.choice("mode", "nearest", {"nearest", "bilinear", "bicubic"});
   const bool corners = options.has("align_corners") && options.flag("align_corners", false);
-  if (mode == "nearest" && options.has("align_corners"))
+  if (mode == "nearest" && options.has("align_corners")) {
     options.refuse("align_corners", "mode: nearest has no use for it");
+  }
   return stateless([factors = std::vector{factor, factor}, mode, corners](const Tensor& input) {
     const at::OptionalIntArrayRef no_size;
     if (mode == "nearest") return at::upsample_nearest2d(input, no_size, factors);

@@ -89,8 +89,9 @@ Tensor MaxPool2d::compute(const Tensor& input) {
 }
 
 void Sequential::append(std::shared_ptr<Model> layer, std::string where, std::string name) {
-  for (const Tensor& parameter : layer->parameters())
+  for (const Tensor& parameter : layer->parameters()) {
     parameter_bytes_ += static_cast<double>(parameter.nbytes());
+  }
   require_memory_for_model(parameter_bytes_);
   register_module(name.empty() ? std::to_string(entries_.size()) : std::move(name), layer);
   entries_.push_back({std::move(layer), std::move(where)});

@@ -88,8 +88,9 @@ void Attempt::finish() {
   std::optional<Evaluation> result = state.evaluated ? state.evaluated->eval : std::nullopt;
   if (!result && job_.data.eval) result = loop_->evaluate();
   gather_numbers(0, group_);  // No rank has succeeded before the file is there.
-  if (!job_.checkpoint.best.empty() && state.kept.best.metrics.empty())
+  if (!job_.checkpoint.best.empty() && state.kept.best.metrics.empty()) {
     recorder_.messages().no_best_weights();
+  }
   recorder_.messages().finished(state.step, stopped_early(state, job_), result, group_.size());
 }
 

@@ -8,7 +8,8 @@ namespace dtrain::engine {
 
 std::optional<Evaluation> evaluate(Trainable& trainable, const Split& split, Loader::Settings loading,
                                    Group& group, const std::function<bool()>& give_up) {
-  enum Place : uint8_t { kSamples, kGaveUp, kTallies, kSums = kTallies + Metrics::kTallies };
+  enum Place : uint8_t { kSamples, kGaveUp, kTallies };
+  constexpr int64_t kSums = kTallies + Metrics::kTallies;
   const at::NoGradGuard no_grad;
   const Metrics& metrics = trainable.metrics();
   const int64_t terms = trainable.terms();

@@ -15,8 +15,9 @@ using Datasets = std::map<std::string, std::shared_ptr<Dataset>>;
 Datasets datasets_of(const Data& data) {
   Datasets datasets;
   if (data.train.dataset) datasets["data.train"] = data.train.dataset;
-  if (data.eval && data.eval->dataset && data.eval->dataset != data.train.dataset)
+  if (data.eval && data.eval->dataset && data.eval->dataset != data.train.dataset) {
     datasets["data.eval"] = data.eval->dataset;
+  }
   return datasets;
 }
 
@@ -49,8 +50,9 @@ Identity identify(const JobFile& file, const Settings& weights, const Data& data
   Settings settings = file.settings();
   settings.insert(weights.begin(), weights.end());
   const Datasets datasets = datasets_of(data);
-  for (const auto& [section, dataset] : datasets)
+  for (const auto& [section, dataset] : datasets) {
     settings[section + ".samples"] = std::to_string(dataset->size());
+  }
   return Identity(std::move(settings), fingerprints(datasets, &Dataset::fingerprints),
                   [datasets] { return fingerprints(datasets, &Dataset::sampled_fingerprints); });
 }

@@ -75,8 +75,9 @@ void label_outputs(Job& job, const Options& data, const Batch& batch) {
   const Metrics& metrics = job.stages.back().objective->metrics();
   job.labels.classes = job.data.classes;
   if (metrics.classes() == 0) return;
-  if (batch.target.is_tensor() && batch.target.tensor().dim() > 1)
+  if (batch.target.is_tensor() && batch.target.tensor().dim() > 1) {
     job.labels.class_axis = metrics.task().class_axis;
+  }
   if (data.has("classes") && std::ssize(job.data.classes) != metrics.classes()) {
     data.note("classes", fmt::format("has {} names, but the model has {} classes", job.data.classes.size(),
                                      metrics.classes()));
@@ -89,8 +90,9 @@ void check_combinations(const Job& job, const Options& root) {
   for (const MetricUse& use : metric_uses(job, root)) {
     if (!job.data.eval) use.section.refuse(use.key, "it acts on evaluations, so the job needs data.eval");
   }
-  if (job.train.eval_every && !job.data.eval)
+  if (job.train.eval_every && !job.data.eval) {
     root.section("train").refuse("eval_every", "the job has no data.eval");
+  }
   if (!root.sound()) return;
   if (job.steps_per_epoch() == 0) {
     root.section("data").section("train").refuse("drop_last", "no full batch would be left");

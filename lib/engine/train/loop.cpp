@@ -27,8 +27,9 @@ void require_finite(const Summary& summary, const Row& row) {
     throw NotFinite("the loss is not finite ({}) at step {} on rank{} {}. Check the data, or lower the rate",
                     std::abs(summary.loss()), row.step, ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "));
   }
-  if (row.skipped)
+  if (row.skipped) {
     throw NotFinite("gradients overflow at step {} however far the loss is scaled down; try bf16", row.step);
+  }
 }
 
 }  // namespace

@@ -55,9 +55,10 @@ void Messages::stepped(const Row& row, int64_t samples, bool logged) {
 
 void Messages::evaluated(const Row& row) {
   if (console_) console_->show_evaluation(row, /*with_step=*/job_.train.eval_every.has_value());
-  if (std::isnan(row.eval->metric("loss")))
+  if (std::isnan(row.eval->metric("loss"))) {
     warn(
         "the evaluation's loss is not a number. Check data.eval for NaNs, and that some of its labels count");
+  }
 }
 
 void Messages::stopped(int64_t step) {

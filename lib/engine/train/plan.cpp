@@ -26,8 +26,9 @@ std::string describe_samples(const Data& data) {
   const Batch batch = data.train.first(1);
   std::string text = row("Samples", fmt::format("a batch of one is {}, with the target {}",
                                                 batch.input.describe(), batch.target.describe()));
-  if (const std::string values = data.train.dataset->describe_values(); !values.empty())
+  if (const std::string values = data.train.dataset->describe_values(); !values.empty()) {
     text += row("", values);
+  }
   std::vector<std::string> classes = data.classes;
   for (size_t label = 0; label < classes.size(); ++label) {
     classes[label] = fmt::format("{} {:?}", label, classes[label]);
@@ -103,8 +104,9 @@ std::string describe_plan(const Job& job, int ranks) {
   text += row("Batch", describe_batches(job.batching(ranks)));
   for (size_t i = 0; i < job.stages.size(); ++i) {
     const Stage& stage = job.stages[i];
-    if (job.stages.size() > 1)
+    if (job.stages.size() > 1) {
       text += fmt::format("Stage {}, {}:\n", i + 1, describe_length(stage.steps, job.steps_per_epoch()));
+    }
     text += row("Loss", stage.objective->describe());
     text += describe_groups(stage);
     text += describe_rates(stage, job.steps_per_epoch());

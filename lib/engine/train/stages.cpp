@@ -30,8 +30,9 @@ struct StageSources {
 ScheduleSpan read_length(const Options& options, int64_t steps_per_epoch) {
   const bool in_epochs = options.has("epochs");
   const bool in_steps = options.has("steps");
-  if (in_epochs && in_steps)
+  if (in_epochs && in_steps) {
     options.refuse("steps", "give this or epochs, not both; epochs=null removes that");
+  }
   if (!in_epochs && !in_steps) options.refuse("epochs", "this key is required, or else steps");
   int64_t steps = steps_per_epoch;
   if (in_epochs) steps *= options.integer("epochs", kRequired, {1, 1e7});

@@ -18,8 +18,9 @@ Record record_of_format_1(const Json& stored, const std::vector<Row>& logged) {
   if (stored.at("best").is_null()) return {};
   for (const Row& row : logged) {
     for (const char* metric : {"loss", "accuracy"}) {
-      if (row.eval && stored.at("best") == row.eval->metric(metric))
+      if (row.eval && stored.at("best") == row.eval->metric(metric)) {
         return {metric, *row.eval, stored.at("epochs_since")};
+      }
     }
   }
   return {"", {{{"loss", stored.at("best")}, {"accuracy", stored.at("best")}}}, stored.at("epochs_since")};

@@ -34,8 +34,9 @@ OutputLabels OutputLabels::in(const TensorFile& file) {
   };
   OutputLabels labels{.class_axis = parse_number<int64_t>(value(kClassAxisKey))};
   const auto names = nlohmann::json::parse(value(kClassesKey), nullptr, /*allow_exceptions=*/false);
-  if (names.is_array() && std::ranges::all_of(names, &nlohmann::json::is_string))
+  if (names.is_array() && std::ranges::all_of(names, &nlohmann::json::is_string)) {
     names.get_to(labels.classes);
+  }
   return labels;
 }
 

@@ -43,7 +43,7 @@ JobSource launched_source(const fs::path& path, const std::vector<std::string>& 
 }
 
 void confirm_launched_identity(const Identity& identity) {
-  const std::string own = encode_settings(identity.defining());
+  std::string own = encode_settings(identity.defining());
   const std::string first = first_of(place_for("job-identity.json"), [&] { return own; });
   if (first == own) return;
   throw UsageError(

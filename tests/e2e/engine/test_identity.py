@@ -1,5 +1,6 @@
 """Is it the same job? Between ranks, over restarts, and from one run to the next."""
 
+import fcntl
 import json
 import os
 import re
@@ -178,6 +179,16 @@ def test_one_byte_in_the_middle_of_a_large_array_makes_another_job(box, cache):
     assert output_of(job, env=env) != first
     change_byte(box.folder / "large-inputs.npy", count * 96)
     assert output_of(job, env=env) == first
+
+
+def test_a_suspended_holder_of_the_cache_does_not_block_a_start(box):
+    data = arrays(box, "large", np.zeros((200_000, 192), np.uint8), np.zeros(200_000, np.uint8))
+    job = Job(box, data={"train": data})
+    first = output_of(job)
+    (lock,) = box.folder.glob("cache/dtrain/*.lock")
+    with lock.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert output_of(job) == first
 
 
 def bytes_read_by_check(box):
