@@ -66,8 +66,9 @@ void ChecksumCache::lock() {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     std::condition_variable_any never;
-    while (!never.wait_for(lock, stop, kHeartbeat, [&] { return stop.stop_requested(); }))
+    while (!never.wait_for(lock, stop, kHeartbeat, [&] { return stop.stop_requested(); })) {
       ::futimens(fd, nullptr);
+    }
   });
 }
 
