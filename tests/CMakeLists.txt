@@ -28,10 +28,10 @@ add_library(fake_cuda SHARED fake_cuda.cpp)
 set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY fake-cuda)
 
 foreach(folder common launcher/os launcher/store launcher/report launcher/rendezvous launcher/output
-               launcher/cluster fuzz)
+               launcher/cluster launcher/state fuzz)
   add_subdirectory(${folder})
 endforeach()
-foreach(folder launcher store diagnosis elastic cluster formats manual)
+foreach(folder launcher store diagnosis elastic cluster formats manual state)
   dtrain_end_to_end_tests(${folder})
 endforeach()
 

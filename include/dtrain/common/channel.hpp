@@ -7,6 +7,7 @@
 // Text that opens with "Fatal " is the stack of a crash; any other answers Hello::stack_signal.
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -23,8 +24,6 @@ inline constexpr const char* kAddressVariable = "DTRAIN_CHANNEL";
 inline constexpr const char* kCheckIntervalVariable = "DTRAIN_CHECK_INTERVAL";
 /// Set to 1 for a worker that should load what it can, send SpareReady and wait for Start.
 inline constexpr const char* kSpareVariable = "DTRAIN_SPARE";
-/// For a Python spare: the modules to load, joined by commas, and on the next line Imported::script_stamp.
-inline constexpr const char* kPreloadVariable = "DTRAIN_PRELOAD";
 /// Set to 1 when the job can restart or resize, so that spares and outliving an attempt are of use.
 inline constexpr const char* kRegroupVariable = "DTRAIN_REGROUP";
 /// For programs other than Python: the run's folder on this node, which outlives attempts. Unset without one.
@@ -63,8 +62,9 @@ struct Exception {
 struct Progress {
   static constexpr auto kType = "progress";
   int64_t step = 0;
-  int64_t total_steps = 0;
+  int64_t total_steps = 0;  ///< 0 if it is not known.
   std::optional<double> loss;
+  std::map<std::string, std::optional<double>> values;  ///< A script's other numbers; nothing if not finite.
 };
 
 /// Sent at each check while the worker has been in one wait for other ranks since the check before.
@@ -96,12 +96,37 @@ struct Sample {
   std::optional<Exception> handling;
 };
 
-/// A Python worker has imported a module that a spare could have loaded ahead of time.
+/// A Python worker has started, and will tell of its imports. A wrapper may start several in turn.
+struct Interpreter {
+  static constexpr auto kType = "interpreter";
+  std::string path;
+  std::string description;  ///< How it was started. Only the probe reads it.
+};
+
+/// A Python worker has imported an installed module, other than by the loading of another.
 struct Imported {
   static constexpr auto kType = "imported";
-  std::string module;
-  std::string obstacle;  ///< What the script did first that rules this out: "sets OMP_NUM_THREADS". Or empty.
-  std::string script_stamp;  ///< Lets a spare tell whether the script is still the one that this was true of.
+  std::string step;    ///< What a spare needs to repeat that. Only the probe reads it.
+  double seconds = 0;  ///< That it took; 0 for the standard library.
+};
+
+/// A Python worker has taken its first optimizer step.
+struct Stepped {
+  static constexpr auto kType = "stepped";
+};
+
+/// A spare can take only the first steps of its Preload. If it has begun another, it starts over.
+struct SpareLimit {
+  static constexpr auto kType = "spare-limit";
+  size_t steps = 0;
+  double seconds = 0;    ///< That the rest took in the cold start.
+  std::string obstacle;  ///< With the user's file and line, and the remedy.
+};
+
+/// A spare has found at its Start that what it loaded no longer holds, and starts over as a plain worker.
+struct ColdStart {
+  static constexpr auto kType = "cold-start";
+  std::string reason;
 };
 
 /// A spare has loaded all that it was asked to, and waits for Start.
@@ -123,14 +148,22 @@ struct SampleRequest {
   static constexpr auto kType = "sample-request";
 };
 
+/// The first message to a Python spare: Imported::step of each import to repeat.
+struct Preload {
+  static constexpr auto kType = "preload";
+  std::vector<std::string> steps;
+  std::string program;  ///< Under a wrapper, Interpreter::description.
+};
+
 /// Makes a spare, or a halted worker, a worker of a new attempt.
 struct Start {
   static constexpr auto kType = "start";
   std::vector<std::string> environment;  ///< NAME=value entries to set.
 };
 
-using Up = std::variant<Hello, Exception, Progress, Waiting, Sample, Imported, SpareReady, Halted>;
-using Down = std::variant<SampleRequest, Halt, Start>;
+using Up = std::variant<Hello, Exception, Progress, Waiting, Sample, Interpreter, Imported, Stepped,
+                        SpareLimit, ColdStart, SpareReady, Halted>;
+using Down = std::variant<SampleRequest, Halt, Preload, Start>;
 
 /// One line, with its newline.
 std::string encode(const Up& message);

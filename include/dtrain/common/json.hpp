@@ -11,6 +11,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/common/error.hpp"
+
 /// Maps the named fields to JSON keys. A missing key leaves the default, so fields can be added freely.
 #define DTRAIN_JSON(Type, ...) NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Type, __VA_ARGS__)
 
@@ -94,6 +96,16 @@ std::optional<Variant> from_json_line(std::string_view line) try {
   return result;
 } catch (const nlohmann::json::exception&) {
   return std::nullopt;
+}
+
+/// The same, where such a line leaves no way to go on. Throws Error.
+template <typename Variant>
+Variant require_json_line(std::string_view line) {
+  auto message = from_json_line<Variant>(line);
+  if (!message) {
+    throw Error("the message {:?} is malformed. Use one release of dtrain throughout", line.substr(0, 80));
+  }
+  return std::move(*message);
 }
 
 }  // namespace dtrain

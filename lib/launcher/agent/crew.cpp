@@ -33,11 +33,14 @@ Crew::Crew(boost::asio::io_context& io, const options::Settings& settings, LogLa
       settings_(settings),
       layout_(layout),
       handlers_(std::move(handlers)),
+      state_(io),
       environment_(node_environment(settings, uses_probe(settings) ? install_probe() : std::nullopt,
                                     layout.run_folder())),
       spares_(io, settings, layout),
       sample_timer_(io),
-      leftover_timer_(io) {}
+      leftover_timer_(io) {
+  environment_[state::kAddressVariable] = state_.address();
+}
 
 void Crew::start(const rendezvous::Rules& rules, const rendezvous::Start& start, const job::Route& route) {
   shutdown_.reset();
@@ -46,16 +49,32 @@ void Crew::start(const rendezvous::Rules& rules, const rendezvous::Start& start,
   start_error_.clear();
   awaiting_folders_ = true;
   suspended_ = false;
+  state_.begin({.launch = start.launch,
+                .attempt = start.attempt,
+                .node = seat_.node_rank,
+                .nodes = start.nodes,
+                .first_rank = seat_.first_rank,
+                .workers = settings_.workers(),
+                .world_size = start.world_size,
+                .store = route.store,
+                .own_host = route.own_host});
   layout_.begin(start, [this, rules, start, route] {
     if (!std::exchange(awaiting_folders_, false)) return;
-    std::vector<os::Environment> variables;
-    variables.reserve(settings_.slots.size());
-    for (int local = 0; local < settings_.workers(); ++local) {
-      variables.push_back(
-          attempt_variables(settings_, rules, start, route, local, layout_.error_file(local)));
-    }
+    const auto variables = [&](const rendezvous::Start& of) {
+      std::vector<os::Environment> all;
+      all.reserve(settings_.slots.size());
+      for (int local = 0; local < settings_.workers(); ++local) {
+        all.push_back(
+            attempt_variables(settings_, rules, of, route, local, layout_.error_file(local, of.attempt)));
+      }
+      return all;
+    };
+    rendezvous::Start restart = start;
+    ++restart.attempt;
+    ++restart.restarts;
+    const bool may_restart = start.restarts < rules.max_restarts || rules.min_nodes < rules.max_nodes;
     try {
-      spawn(variables, start.restarts < rules.max_restarts || rules.min_nodes < rules.max_nodes);
+      spawn(variables(start), may_restart ? variables(restart) : std::vector<os::Environment>());
       if (suspended_) suspend(true);
     } catch (const Error& error) {
       start_error_ = error.what();
@@ -66,25 +85,25 @@ void Crew::start(const rendezvous::Rules& rules, const rendezvous::Start& start,
   host_.emplace();
 }
 
-void Crew::spawn(const std::vector<os::Environment>& variables, bool may_restart) {
+void Crew::spawn(const std::vector<os::Environment>& variables, std::vector<os::Environment> next) {
   workers_.resize(settings_.slots.size());
   for (auto& worker : workers_) {
     if (worker && !worker->halted()) worker.reset();
   }
   const bool warm = spares_.fill(workers_);
 
-  std::vector<os::Environment> environments = variables;
   std::vector<Worker::Order> orders;
   for (int local = 0; local < settings_.workers(); ++local) {
-    environments[local].insert(environment_.begin(), environment_.end());
-    if (!workers_[local]) orders.push_back({local, environments[local]});
+    if (workers_[local]) continue;
+    orders.push_back({local, variables[local]});
+    orders.back().environment.insert(environment_.begin(), environment_.end());
   }
   for (auto& fresh : Worker::spawn(io_, settings_, layout_, std::move(orders))) {
     *std::ranges::find_if(workers_, std::logical_not()) = std::move(fresh);
   }
   for (int local = 0; local < settings_.workers(); ++local) {
-    const auto on_message = [this, local](const channel::Up& message) {
-      if (!stopping()) spares_.on_message(*workers_[local], local, message);
+    const auto on_message = [this, local](const channel::Up& message, pid_t sender) {
+      if (!stopping()) spares_.on_message(*workers_[local], local, sender, message);
       if (std::holds_alternative<channel::Sample>(message)) schedule_update();
       handlers_.on_message(message);
     };
@@ -93,7 +112,8 @@ void Crew::spawn(const std::vector<os::Environment>& variables, bool may_restart
         {.rank = seat_.first_rank + local, .local_rank = local, .gpu = settings_.slots[local].gpu}, layout_,
         variables[local]);
   }
-  spares_.on_attempt(may_restart ? std::move(environments) : std::vector<os::Environment>(), warm);
+  for (os::Environment& each : next) each.insert(environment_.begin(), environment_.end());
+  spares_.on_attempt(std::move(next), warm);
 }
 
 void Crew::stop(const Shutdown::Request& request) {
@@ -195,7 +215,7 @@ void Crew::finish_sampling() {
 }
 
 void Crew::dismiss(bool succeeded, std::function<void()> on_gone) {
-  on_gone_ = std::move(on_gone);
+  on_gone_ = [this, on_gone = std::move(on_gone)] { state_.finish(on_gone); };
   samplings_.clear();
   sample_timer_.cancel();
   if (succeeded && !stopping()) {

@@ -31,8 +31,7 @@ os::Environment node_environment(const options::Settings& settings,
     log::debug("OMP_NUM_THREADS is 1 in each worker, since they share the node. Set it to change that.");
   }
 
-  for (const char* own : {channel::kSpareVariable, channel::kPreloadVariable, channel::kRegroupVariable,
-                          channel::kRunFolderVariable}) {
+  for (const char* own : {channel::kSpareVariable, channel::kRegroupVariable, channel::kRunFolderVariable}) {
     environment.erase(own);  // Inherited if this launcher is itself a worker.
   }
   environment[channel::kCheckIntervalVariable] = fmt::to_string(check_interval(settings.job.rules));

@@ -56,10 +56,10 @@ os::Pipe LogLayout::open_stream(int local_rank, StreamBit stream) {
   return on_terminal ? os::open_terminal_like(outlet->fd()) : os::open_pipe();
 }
 
-fs::path LogLayout::attempt_folder() const { return root_ / fmt::format("attempt_{}", start_->attempt); }
+fs::path LogLayout::attempt_folder(int attempt) const { return root_ / fmt::format("attempt_{}", attempt); }
 
-fs::path LogLayout::error_file(int local_rank) const {
-  return root_.empty() ? "" : attempt_folder() / std::to_string(local_rank) / "error.json";
+fs::path LogLayout::error_file(int local_rank, int attempt) const {
+  return root_.empty() ? "" : attempt_folder(attempt) / std::to_string(local_rank) / "error.json";
 }
 
 std::optional<fs::path> LogLayout::run_folder() const {
@@ -78,17 +78,17 @@ void LogLayout::keep_late_output(UniqueFd stream) const {
 }
 
 void LogLayout::begin(const rendezvous::Start& start, std::function<void()> on_ready) {
-  const fs::path finished = start_ && !root_is_users_ ? attempt_folder() : "";
+  const fs::path finished = start_ && !root_is_users_ ? attempt_folder(start_->attempt) : "";
   start_ = start;
   if (!root_.empty()) {
-    disk_.run([folder = attempt_folder(), workers = settings_.workers()] {
+    disk_.run([folder = attempt_folder(start_->attempt), workers = settings_.workers()] {
       ::mkdir(folder.c_str(), 0777);
       for (int local = 0; local < workers; ++local) ::mkdir((folder / std::to_string(local)).c_str(), 0777);
     });
     for (const auto& [stream, filters] : settings_.output.filters) {
       if (!filters.empty()) {
         filtered_[stream] =
-            requested_file(attempt_folder() / fmt::format("filtered_{}.log", name_of(stream)));
+            requested_file(attempt_folder(start_->attempt) / fmt::format("filtered_{}.log", name_of(stream)));
       }
     }
   }
@@ -129,8 +129,8 @@ output::Route LogLayout::route(int local_rank, StreamBit stream) {
   if (kept_.contains(rank)) route.kept = kept_.at(rank);
   if (!is_filed(local_rank, stream)) return route;
 
-  route.exact =
-      requested_file(attempt_folder() / std::to_string(local_rank) / fmt::format("{}.log", name_of(stream)));
+  route.exact = requested_file(attempt_folder(start_->attempt) / std::to_string(local_rank) /
+                               fmt::format("{}.log", name_of(stream)));
   route.prefix =
       options::substitute(settings_.output.prefix_template, {{"role_name", settings_.role},
                                                              {"local_rank", std::to_string(local_rank)},

@@ -37,7 +37,7 @@ std::string metrics_text(const report::Report& report, const std::optional<chann
                  "Time from each failure to the next attempt's start or first step.", lost_seconds);
   text += metric("world_size", "gauge", "Workers in the running attempt.",
                  last != nullptr && !last->end_seconds ? last->world_size : 0);
-  if (progress) text += metric("step", "gauge", "The engine's last finished step.", progress->step);
+  if (progress) text += metric("step", "gauge", "The last finished step.", progress->step);
   if (progress && progress->loss) text += metric("loss", "gauge", "Its loss.", *progress->loss);
   return text;
 }

@@ -22,7 +22,9 @@ std::optional<std::filesystem::path> install_probe() try {
     throw Error("{} has a colon, which PYTHONPATH cannot hold", folder.native());
   }
   for (const auto& [name, text] : kEmbeddedFiles) {
-    const std::filesystem::path file = folder / name;
+    // The package that scripts import is alone in its folder, so that nothing else becomes importable with
+    // it.
+    const std::filesystem::path file = (name.starts_with("dtrain/") ? folder / "packages" : folder) / name;
     if (::access(file.c_str(), R_OK) == 0) continue;
     create_directories(file.parent_path());
     write_file_atomically(file, text);

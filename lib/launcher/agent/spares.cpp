@@ -2,8 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
-
-#include <fmt/ranges.h>
+#include <ranges>
 
 #include "dtrain/common/files.hpp"
 #include "dtrain/launcher/os/log.hpp"
@@ -15,10 +14,13 @@ using Kind = options::Program::Kind;
 
 /// Spares load only once the workers are under way, so as not to slow their start. They cannot be given a
 /// lower priority instead, since an ordinary user could not raise it again.
-constexpr double kAfterLastImportSeconds = 0.5;
-/// How long after importing torch a script may still come to import torch._dynamo before spares load.
-constexpr double kAfterTorchSeconds = 3;
-constexpr double kAfterEngineStepSeconds = 0.2;
+constexpr double kAfterStepSeconds = 0.2;
+/// Without a step, a start is taken to be over when it has imported nothing for this long.
+constexpr double kQuietSeconds = 3;
+/// The same for a script that has been seen to take steps.
+constexpr double kLongestStartSeconds = 60;
+/// Imports that take less are not worth loading spares anew, nor a message.
+constexpr double kNotableSeconds = 0.1;
 
 /// That of a Python spare, and the least that the engine's is taken to need.
 constexpr uint64_t kBytesPerSpare = uint64_t{300} << 20;
@@ -34,7 +36,7 @@ Spares::Spares(boost::asio::io_context& io, const options::Settings& settings, L
       settings_(settings),
       layout_(layout),
       for_engine_(settings.program.kind == Kind::kEngine),
-      lessons_(settings.slots.size()),
+      recordings_(settings.slots.size()),
       timer_(io),
       memory_timer_(io) {
   // The engine's one spare must fit any slot.
@@ -42,57 +44,72 @@ Spares::Spares(boost::asio::io_context& io, const options::Settings& settings, L
                             !settings.output.redirects.by_local_rank.empty() ||
                             !settings.output.tee.by_local_rank.empty();
   enabled_ = settings.warm_spares && settings.may_restart() &&
-             (for_engine_ ? !slots_differ : settings.program.kind <= Kind::kModule);
+             (for_engine_ ? !slots_differ : settings.program.kind != Kind::kRunPath);
   if (enabled_) oom_kills_at_start_ = resources_.emplace().oom_kills();
 }
 
-void Spares::on_attempt(std::vector<os::Environment> environments, bool warm) {
-  environments_ = std::move(environments);
+void Spares::on_attempt(std::vector<os::Environment> next, bool warm) {
+  environments_ = std::move(next);
   oom_victims_ = 0;
   if (environments_.empty()) return waiting_.clear();
-  if (warm) return load_after(kAfterLastImportSeconds);
-  lessons_.assign(lessons_.size(), {});
+  for (Recording& recording : recordings_) {
+    if (!warm) recording = {};
+    recording.begin_warm_attempt();
+  }
+  if (warm) schedule_load();
 }
 
-void Spares::on_message(const Worker& worker, int local_rank, const channel::Up& message) {
+void Spares::on_message(const Worker& worker, int local_rank, pid_t sender, const channel::Up& message) {
+  if (const auto* cold = std::get_if<channel::ColdStart>(&message)) {
+    recordings_[local_rank] = {};
+    say_once("this start is cold: " + cold->reason);
+  }
   if (!enabled_ || environments_.empty()) return;
-  if (const auto* imported = std::get_if<channel::Imported>(&message)) learn(local_rank, *imported);
-  const bool stepped = for_engine_ && std::holds_alternative<channel::Progress>(message);
+  if (!for_engine_) {
+    Recording& recording = recordings_[local_rank];
+    if (const auto* reached = std::get_if<channel::SpareLimit>(&message)) limit(recording, *reached);
+    if (!recording.add(sender, message)) return;
+    takes_steps_ = takes_steps_ || recording.stepped();
+    return schedule_load();
+  }
+  const bool stepped = std::holds_alternative<channel::Progress>(message);
   if (stepped && waiting_.empty() && !timer_.pending() && last_said_.empty()) {
     engine_worker_ = worker.pid();
-    load_after(kAfterEngineStepSeconds);
+    load_after(kAfterStepSeconds);
   }
 }
 
-void Spares::learn(int local_rank, const channel::Imported& imported) {
-  Lesson& lesson = lessons_[local_rank];
-  if (imported.script_stamp.empty() && !lesson.modules.empty()) {  // A spare found that it had to start over.
-    lesson = {};
-    timer_.cancel();
-    return say_once(fmt::format("this start is cold: the script {}", imported.obstacle));
+void Spares::limit(Recording& recording, const channel::SpareLimit& limit) {
+  recording.cut(limit.steps);
+  if (recording.program().seconds == 0) {
+    say_once("restarts will be cold: " + limit.obstacle);
+    if (!waiting_.empty()) timer_.set(0, [this] { waiting_.clear(); });
+  } else if (limit.seconds >= kNotableSeconds && &recording == &recordings_.front()) {
+    say_once(fmt::format("restarts will take {:.1f} s longer: {}", limit.seconds, limit.obstacle));
   }
-  if (lesson.complete) return;
-  const bool has_torch = imported.module == "torch._dynamo";
-  lesson.complete = has_torch || !imported.obstacle.empty();
-  if (imported.obstacle.empty()) {
-    lesson.modules.push_back(imported.module);
-    lesson.script_stamp = imported.script_stamp;
-  } else {
-    if (!has_torch) lesson.modules.clear();
-    say_once(fmt::format("restarts will be {}: the script {} before it imports {}",
-                         has_torch ? "slower" : "cold", imported.obstacle, imported.module));
-  }
-  load_after(std::ranges::all_of(lessons_, &Lesson::complete) ? kAfterLastImportSeconds : kAfterTorchSeconds);
+}
+
+/// Those of the slot that has the least.
+double Spares::recorded_seconds() const {
+  const auto seconds = [](const Recording& recording) { return recording.program().seconds; };
+  return std::ranges::min(recordings_ | std::views::transform(seconds));
+}
+
+void Spares::schedule_load() {
+  const double quiet = takes_steps_ ? kLongestStartSeconds : kQuietSeconds;
+  load_after(std::ranges::all_of(recordings_, &Recording::stepped) ? kAfterStepSeconds : quiet);
 }
 
 void Spares::load_after(double seconds) {
   timer_.set(seconds, [this] { load(); });
 }
 
+bool Spares::has_wrapper() const {
+  return settings_.program.kind == Kind::kExecutable ||
+         (!for_engine_ && read_file(settings_.program.executable, 2) == "#!");
+}
+
 std::string Spares::obstacle() const {
-  if (!for_engine_ && read_file(settings_.program.executable, 2) == "#!") {
-    return fmt::format("{} is a script, which a spare would run early", settings_.program.executable);
-  }
   const uint64_t wanted = size_bytes() + reserve_bytes();
   const uint64_t available = resources_->memory_available_bytes();
   return available >= wanted ? ""
@@ -103,7 +120,7 @@ std::string Spares::obstacle() const {
 /// The engine's spare loads the model and the data, and takes a step, as a worker does.
 uint64_t Spares::size_bytes() const {
   return for_engine_ ? std::max(kBytesPerSpare, os::own_memory_bytes(engine_worker_))
-                     : kBytesPerSpare * lessons_.size();
+                     : kBytesPerSpare * recordings_.size();
 }
 
 /// What must stay free beside the spares, for the job to grow in.
@@ -135,36 +152,43 @@ void Spares::give_way(const std::string& why) {
 void Spares::load() {
   if (!enabled_) return;
   if (resources_->oom_kills() > oom_kills_at_start_) return give_way("memory has run out once");
-  const auto knows_torch = [](const Lesson& lesson) {
-    return std::ranges::find(lesson.modules, "torch") != lesson.modules.end();
-  };
-  if (!for_engine_ && !std::ranges::all_of(lessons_, knows_torch)) return;
+  if (!for_engine_) {
+    const double seconds = recorded_seconds();
+    if (seconds == 0 || (!waiting_.empty() && seconds < loaded_seconds_ + kNotableSeconds)) return;
+    loaded_seconds_ = seconds;
+  }
   waiting_.clear();
   ended_.clear();
   if (const std::string why = obstacle(); !why.empty()) return say_once("restarts will be cold: " + why);
 
   std::vector<Worker::Order> orders;
   for (int slot = 0; slot < (for_engine_ ? 1 : settings_.workers()); ++slot) {
-    os::Environment environment = environments_[slot];
-    environment[channel::kSpareVariable] = "1";
-    const Lesson& lesson = lessons_[slot];
-    if (!for_engine_) {
-      environment[channel::kPreloadVariable] =
-          fmt::format("{}\n{}", fmt::join(lesson.modules, ","), lesson.script_stamp);
+    Worker::Order& order = orders.emplace_back(Worker::Order{slot, environments_[slot]});
+    order.environment[channel::kSpareVariable] = "1";
+    const Recording::Program& program = recordings_[slot].program();
+    if (has_wrapper()) {
+      order.waiter = program.interpreter.path;
+      order.preload.program = program.interpreter.description;
     }
-    orders.push_back({slot, std::move(environment)});
+    for (const channel::Imported& imported : program.imports) {
+      order.preload.steps.push_back(imported.step);
+    }
   }
   try {
     waiting_ = Worker::spawn(io_, settings_, layout_, std::move(orders));
   } catch (const Error& error) {
     say_once(fmt::format("restarts will be cold: {}", error.what()));
   }
-  const auto on_message = [this](const channel::Up& message) {
-    if (!std::holds_alternative<channel::SpareReady>(message)) return;
-    if (std::ranges::all_of(waiting_, &Worker::is_ready_spare)) log::debug("the spares are ready");
-  };
-  for (const auto& spare : waiting_) {
-    spare->watch({.on_change = [this, &each = *spare] { on_spare_change(each); }, .on_message = on_message});
+  for (size_t slot = 0; slot < waiting_.size(); ++slot) {
+    const auto on_message = [this, slot](const channel::Up& message, pid_t) {
+      if (const auto* reached = std::get_if<channel::SpareLimit>(&message)) {
+        limit(recordings_[slot], *reached);
+      }
+      if (!std::holds_alternative<channel::SpareReady>(message)) return;
+      if (std::ranges::all_of(waiting_, &Worker::is_ready_spare)) log::debug("the spares are ready");
+    };
+    Worker& spare = *waiting_[slot];
+    spare.watch({.on_change = [this, &spare] { on_spare_change(spare); }, .on_message = on_message});
   }
   watch_memory();
 }

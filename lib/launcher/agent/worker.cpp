@@ -68,6 +68,7 @@ Workers Worker::spawn(boost::asio::io_context& io, const options::Settings& sett
     worker.group_gone_ = !obstacle.empty();
     if (order.environment.contains(channel::kSpareVariable)) worker.state_ = State::kLoadingSpare;
     if (!obstacle.empty()) worker.state_ = State::kEnded;
+    worker.preload_ = std::move(order.preload);
     worker.siblings_ = siblings;
     worker.child_ = launches.size();
     siblings->workers.push_back(&worker);
@@ -77,7 +78,10 @@ Workers Worker::spawn(boost::asio::io_context& io, const options::Settings& sett
     for (std::string& argument : std::span(arguments).subspan(1)) {
       argument = options::substitute(argument, {{"local_rank", std::to_string(order.local_rank)}});
     }
-    launches.push_back({.program = program.executable,
+    if (!order.waiter.empty()) {
+      arguments.insert(arguments.begin(), {order.waiter, "-c", "", program.executable});
+    }
+    launches.push_back({.program = order.waiter.empty() ? program.executable : order.waiter,
                         .arguments = std::move(arguments),
                         .environment = std::move(order.environment),
                         .output = std::move(out.writer),
@@ -108,11 +112,12 @@ void Worker::enlist(report::RankEvidence identity, LogLayout& layout, const os::
   seen_ = std::move(identity);
   enlisted_at_ = monotonic_seconds();
   layout_ = &layout;
-  error_file_ = layout.error_file(seen_.local_rank);
+  error_file_ = variables.at("TORCHELASTIC_ERROR_FILE");
   out_.set_route(layout.route(seen_.local_rank, options::kStdout));
   err_.set_route(layout.route(seen_.local_rank, options::kStderr));
   if (state_ != State::kLoadingSpare && state_ != State::kSpare && state_ != State::kHalted) return;
 
+  seen_.warm = true;
   if (state_ != State::kHalted && seen_.pid != 0) os::set_expendable(seen_.pid, false);
   start_ = {};
   for (const auto& [name, value] : variables) start_.environment.push_back(fmt::format("{}={}", name, value));
@@ -289,6 +294,8 @@ void Worker::on_exit(const os::ChildEvent& event) {
 
 /// Under a wrapper, what an earlier program said is not about this one.
 void Worker::on_attach() {
+  const bool loading = state_ == State::kLoadingSpare || state_ == State::kLoadingRank;
+  if (loading && !is_engine()) channel_.send(preload_);
   inner_exception_.reset();
   seen_.crash_stack.clear();
   seen_.sample.reset();
@@ -312,6 +319,10 @@ void Worker::on_message(channel::Up message, pid_t sender) {
                    sampling_ = sampling_ == Sampling::kAwaited ? Sampling::kPassing : Sampling::kSettled;
                  },
                  [&](channel::Progress& progress) { seen_.progress = progress; },
+                 [&](channel::SpareLimit& limit) {
+                   preload_.steps.resize(std::min(preload_.steps.size(), limit.steps));
+                 },
+                 [&](channel::ColdStart&) { seen_.warm = false; },
                  [&](channel::SpareReady&) {
                    if (state_ == State::kLoadingSpare) state_ = State::kSpare;
                    if (state_ != State::kLoadingRank) return;
@@ -325,7 +336,7 @@ void Worker::on_message(channel::Up message, pid_t sender) {
                  [](auto&) {},
              },
              message);
-  if (handlers_.on_message) handlers_.on_message(message);
+  if (handlers_.on_message) handlers_.on_message(message, sender);
 }
 
 void Worker::on_stack_line(std::string_view line) {

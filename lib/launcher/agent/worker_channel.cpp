@@ -34,7 +34,6 @@ void WorkerChannel::accept(UniqueFd socket) {
   const auto peer = peers_.insert(
       peers_.end(), {.pid = credentials.pid,
                      .socket = std::make_shared<os::LineSocket>(io_, std::move(socket), kLineBytes)});
-  handlers_.on_attach();
   const auto on_line = [this, peer](std::string_view line) {
     if (!line.starts_with('{')) return handlers_.on_stack_line(line);
     auto message = channel::decode_up(line);
@@ -43,6 +42,7 @@ void WorkerChannel::accept(UniqueFd socket) {
     handlers_.on_message(std::move(*message), peer->pid);
   };
   peer->socket->start({on_line, [this, peer](int) { peers_.erase(peer); }});
+  handlers_.on_attach();
 }
 
 void WorkerChannel::send(const channel::Down& message) {

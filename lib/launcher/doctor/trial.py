@@ -21,7 +21,7 @@ def main() -> None:
     )
     has_nccl = dist.is_nccl_available()
     if has_nccl:
-        tell("nccl", ".".join(map(str, torch.cuda.nccl.version())))  # type: ignore[no-untyped-call]
+        tell("nccl", ".".join(map(str, torch.cuda.nccl.version())))
     on_gpus = has_nccl and torch.cuda.device_count() >= 2
     dist.init_process_group("nccl" if on_gpus else "gloo", timeout=datetime.timedelta(seconds=30))
     value = torch.tensor([dist.get_rank() + 1.0], device=f"cuda:{dist.get_rank()}" if on_gpus else "cpu")

@@ -40,9 +40,9 @@ void to_json(nlohmann::json& json, Kind kind) { json = name_of(kind); }
 void from_json(const nlohmann::json& json, Kind& kind) { kind = named<Kind>(kKindNames, json); }
 
 DTRAIN_JSON_DECLARED(Exit, code, signal, time, peak_memory_bytes)
-DTRAIN_JSON_DECLARED(RankEvidence, rank, local_rank, pid, gpu, start_error, exit, exception, exception_time,
-                     crash_stack, crash_time, stderr_tail, sample, process_state, progress, stop_time, killed,
-                     passed_signal)
+DTRAIN_JSON_DECLARED(RankEvidence, rank, local_rank, pid, gpu, warm, start_error, exit, exception,
+                     exception_time, crash_stack, crash_time, stderr_tail, sample, process_state, progress,
+                     stop_time, killed, passed_signal)
 DTRAIN_JSON_DECLARED(NodeEvidence, host, node_rank, ranks, lost, stop_signal, after_failure, store_port,
                      oom_kills, memory_limit_bytes, shm_size_bytes, shm_used_bytes, kernel_lines)
 DTRAIN_JSON_DECLARED(Cause, kind, ranks, message, traceback, evidence, hint, exit_code, permanent)
@@ -57,6 +57,7 @@ void to_json(nlohmann::json& json, const Attempt& attempt) {
   json["start_seconds"] = attempt.start_seconds;
   json["end_seconds"] = attempt.end_seconds;
   json["lost_seconds"] = attempt.lost_seconds;
+  json["warm"] = attempt.warm;
   json["note"] = attempt.note;
   json["waiting"] = attempt.waiting;
   json["abridged"] = attempt.abridged;
@@ -68,6 +69,7 @@ void from_json(const nlohmann::json& json, Attempt& attempt) {
              .world_size = json.value("world_size", 0),
              .start_seconds = json.value("start_seconds", 0.0),
              .end_seconds = json.value("end_seconds", std::optional<double>()),
+             .warm = json.value("warm", false),
              .note = json.value("note", ""),
              .diagnosis = json.get<Diagnosis>(),
              .waiting = json.value("waiting", std::optional<Cause>()),

@@ -84,8 +84,15 @@ void abridge(Attempt& attempt) {
 
 }  // namespace
 
+bool started_warm(const std::vector<NodeEvidence>& nodes) {
+  return !nodes.empty() && std::ranges::all_of(nodes, [](const NodeEvidence& node) {
+    return std::ranges::all_of(node.ranks, &RankEvidence::warm);
+  });
+}
+
 void conclude(Attempt& attempt, Evidence evidence) {
   attempt.diagnosis = diagnose(evidence);
+  attempt.warm = started_warm(evidence.nodes);
   const auto cut_stack = [](Cause& cause) { cause.traceback = shortened(cause.traceback, kLongestStack); };
   if (attempt.diagnosis.root_cause) cut_stack(*attempt.diagnosis.root_cause);
   if (attempt.waiting) cut_stack(*attempt.waiting);

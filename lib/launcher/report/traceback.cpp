@@ -55,10 +55,10 @@ std::vector<Frame> python_frames(std::string_view stack) {
     const std::optional<int64_t> number = leading_number(after(line, "\", line "));
     if (path.empty() || !number) continue;
     const std::string_view function = after(after(line, "\", line "), " in ");
-    frames.push_back(
-        {fmt::format("{}:{}{}{}", path.substr(path.rfind('/') + 1), *number, function.empty() ? "" : " in ",
-                     function),
-         contains(path, "-packages/") || contains(path, "/lib/python") || path.starts_with("<frozen")});
+    frames.push_back({fmt::format("{}:{}{}{}", path.substr(path.rfind('/') + 1), *number,
+                                  function.empty() ? "" : " in ", function),
+                      contains(path, "-packages/") || contains(path, "/lib/python") ||
+                          contains(path, "/dtrain/probe/") || path.starts_with("<frozen")});
   }
   if (innermost_first) std::ranges::reverse(frames);
   return frames;

@@ -45,12 +45,22 @@ std::string state_of(const report::NodeEvidence& node, const report::RankEvidenc
   return rank.pid == 0 ? "starting" : "running";
 }
 
+std::string progress_text(const channel::Progress& progress) {
+  std::string text = fmt::format("step {}", progress.step);
+  if (progress.total_steps > 0) text += fmt::format(" of {}", progress.total_steps);
+  if (progress.loss) text += fmt::format(", loss {:.4g}", *progress.loss);
+  for (const auto& [name, value] : progress.values) {
+    text += value ? fmt::format(", {} {:.4g}", name, *value) : fmt::format(", {} not finite", name);
+  }
+  return text;
+}
+
 std::string detail_of(const report::RankEvidence& rank) {
   if (rank.exit) {
     return rank.exit->signal != 0 ? os::signal_name(rank.exit->signal)
                                   : fmt::format("exit code {}", rank.exit->code);
   }
-  if (rank.progress) return fmt::format("step {} of {}", rank.progress->step, rank.progress->total_steps);
+  if (rank.progress) return progress_text(*rank.progress);
   return rank.sample && rank.sample->waiting ? "waiting for other ranks" : "";
 }
 
@@ -60,8 +70,13 @@ Json worker_json(const report::NodeEvidence& node, const report::RankEvidence& r
               {"pid", rank.pid},
               {"state", state_of(node, rank)},
               {"node_rank", node.node_rank},
-              {"local_rank", rank.local_rank}};
-  if (rank.progress) worker["step"] = rank.progress->step;
+              {"local_rank", rank.local_rank},
+              {"warm", rank.warm}};
+  if (rank.progress) {
+    worker["step"] = rank.progress->step;
+    worker["values"] = rank.progress->values;
+    if (rank.progress->loss) worker["values"]["loss"] = *rank.progress->loss;
+  }
   if (stacks) worker["stack"] = rank.sample ? Json(rank.sample->stack) : Json();
   return worker;
 }
@@ -116,12 +131,15 @@ std::string show_status(const Run& run, const Status& status, bool stacks, Forma
                      {"state", status.state},
                      {"attempt", status.attempt},
                      {"restarts", status.restarts},
+                     {"warm", report::started_warm(status.nodes)},
                      {"workers", std::move(workers)}};
     return dump_json(whole, 2) + '\n';
   }
   if (!status.attempt) return fmt::format("run {} is waiting for an attempt to start\n", run.id());
-  return fmt::format("run {} is {} (attempt {}, {} spent)\n\n{}{}", run.id(), status.state,
-                     *status.attempt + 1, counted(status.restarts, "restart"), table(std::move(rows)),
+  const char* start = report::started_warm(status.nodes) ? ", started warm" : ", started cold";
+  return fmt::format("run {} is {} (attempt {}, {} spent{})\n\n{}{}", run.id(), status.state,
+                     *status.attempt + 1, counted(status.restarts, "restart"),
+                     *status.attempt > 0 ? start : "", table(std::move(rows)),
                      stacks ? '\n' + report::folded_stacks({.nodes = status.nodes}) : "");
 }
 

@@ -5,7 +5,6 @@
 namespace dtrain::store {
 namespace {
 
-constexpr uint32_t kMagic = 0x3C85F7CE;
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 
 /// What follows an operation byte: a group of one key and some values, then a number.

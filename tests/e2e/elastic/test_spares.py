@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from nodes import spares_of
 REPORT = """
     import json, random, signal, threading, time
     import numpy
-    torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()
     with open("ran", "a") as ran:
         ran.write("x")
     def finish(*_):
@@ -83,62 +82,181 @@ def test_a_warm_start_sees_what_a_cold_one_does(box, program):
             "TORCHELASTIC_ERROR_FILE": error_file,
         }
         assert first == second
+    assert box.status()["warm"]
     job.signal(signal.SIGUSR1)
     assert job.wait() == 0
+    assert [attempt["warm"] for attempt in box.report()["attempts"]] == [False, True]
 
 
-def test_torch_reads_none_of_the_variables_that_change_between_attempts_as_it_loads(box):
-    watch = """
-        import os
-        read = set()
-        class Watched(dict):
-            def __getitem__(self, name):
-                read.add(name.decode())
-                return super().__getitem__(name)
-        os.environ._data = Watched(os.environ._data)
-        import torch._dynamo
-        print(*read)
-    """
-    read = box.run(box.write("watch.py", watch), program=sys.executable, status=0).stdout.split()
-    assert "TORCH_COMPILE_DISABLE" in read
-    changing = (
-        "RANK",
-        "WORLD_SIZE",
-        "GROUP_",
-        "ROLE_",
-        "MASTER_",
-        "TORCHELASTIC_RESTART",
-        "TORCHELASTIC_ERROR",
-        "GLOO_",
+@pytest.fixture
+def installed(box):
+    """Writes modules where they count as installed, and returns the variables that make them found."""
+
+    def install(**modules):
+        for name, text in modules.items():
+            box.write(f"site-packages/{name}.py", text)
+        return {"PYTHONPATH": box.folder / "site-packages"}
+
+    return install
+
+
+# It is as slow to import as counts, and notes what it found then.
+PACKAGE = """
+    import os, sys, time
+    time.sleep(0.2)
+    found = [os.environ.get("SETTING"), "vendored" in sys.path]
+"""
+# It ends its start as a training script does, without the time that torch takes.
+SMALL_REPORT = """
+print("seen", json.dumps({"pid": os.getpid(), "warm": warm, "found": package.found, "setting": os.environ.get("SETTING")}))
+sys.modules["_dtrain_probe"].worker_channel.send("stepped")
+signal.pause()
+"""
+
+
+def small_script(box, body):
+    return box.write(
+        "train.py", f"import json, os, signal, sys\nwarm = 'package' in sys.modules\n{body}\n{SMALL_REPORT}"
     )
-    assert [name for name in read if name.startswith(changing)] == []
 
 
 @pytest.mark.parametrize(
-    ("before", "reason"),
+    "body",
     [
-        ("os.environ['OMP_NUM_THREADS'] = '2'", "sets OMP_NUM_THREADS"),
-        ("sys.path.insert(0, 'vendored')", "changes sys.path"),
-        ("import patches", "imports patches"),
+        "os.environ['SETTING'] = 'x' + os.environ['RANK']\nsys.path.insert(0, 'vendored')\nimport package",
+        "import own\nown.prepare()\nimport package",
+        "from dotenv import load_dotenv\nload_dotenv()\nimport package",
+        "from own import package\nos.environ['SETTING'] = 'late'",
     ],
 )
-def test_a_script_that_prepares_the_ground_for_torch_starts_cold(box, before, reason):
-    box.write("patches.py", "")
-    script(box, before)
-    job = launch(box)
-    job.expect(f"restarts will be cold: the script {reason} before it imports torch")
-    assert not restart(job)[0]["warm"]
+def test_packages_load_under_what_the_script_sets_first_and_its_own_code_runs_once(box, installed, body):
+    own = """
+        import os
+        with open("ran", "a") as ran:
+            ran.write("x")
+        def prepare():
+            os.environ.setdefault("SETTING", "prepared")
+    """
+    box.write("own.py", own + ("    import package\n" if "from own" in body else ""))
+    small_script(box, f"open('ran', 'a').close()\n{body}")
+    box.write(".env", "SETTING=from a file")
+    dotenv = "import os\ndef load_dotenv():\n    os.environ.update([open('.env').read().split('=')])"
+    job = launch(box, **installed(package=PACKAGE, dotenv=dotenv))
+    job.expect("the spares are ready")
+    (cold,) = seen(job, 1)
+    assert (box.folder / "ran").read_text() == "x" * ("own" in body)
+    (warm,) = restart(job)
+    assert (warm["warm"], warm["found"], warm["setting"]) == (True, cold["found"], cold["setting"])
+    assert (box.folder / "ran").read_text() == "xx" * ("own" in body)
 
 
-def test_only_torch_is_loaded_if_the_script_sets_a_variable_after_it(box):
-    script(
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("os.environ['SETTING'] = open('latest').read()", r"train.py:3 sets SETTING .* before train.py:4 imports package. Move"),
+        ("os.environ['SETTING'] = os.environ['DTRAIN_ATTEMPT']", "train.py:3 sets SETTING"),
+        ("sys.path.append(open('latest').read())", "train.py:3 sets sys.path .* Use PYTHONPATH"),
+        ("os.chdir('site-packages')", "the working folder changed before train.py:4 imports package"),
+        ("import time; time.sleep = abs", "train.py:3 changes time.sleep before train.py:4 imports package"),
+    ],
+)  # fmt: skip
+def test_a_start_that_might_differ_is_cold_and_the_line_is_named(box, installed, body, message):
+    box.write("latest", "first")
+    small_script(box, f"{body}\nimport package")
+    job = launch(
         box,
-        after="os.environ['TORCH_COMPILE_DISABLE'] = '1'\nprint('dynamo', 'torch._dynamo' in sys.modules)",
+        **installed(
+            package=PACKAGE.replace(
+                "time.sleep(0.2)", "time.sleep(0.2); __import__('select').select([], [], [], 0.2)"
+            )
+        ),
     )
+    job.expect(f"restarts will be cold: .*{message}")
+    box.write("latest", "second")
+    (after,) = restart(job)
+    assert (after["warm"], after["found"][0]) == (False, after["setting"])
+    assert not box.status()["warm"]
+
+
+def test_a_package_that_loads_the_users_code_is_left_to_the_script(box, installed):
+    box.write("plugin.py", "open('ran', 'a').write('x')")
+    small_script(box, "import package")
+    job = launch(box, **installed(package=PACKAGE + "    import plugin"))
+    job.expect("restarts will be cold: train.py:3 imports package, which loads your plugin.py")
+    assert (box.folder / "ran").read_text() == "x"
+
+
+def test_a_resize_is_cold_if_a_package_has_read_the_world_size(box, cluster, installed):
+    path = small_script(box, "import package")
+    env = {"LOGLEVEL": "DEBUG", **installed(package=PACKAGE.replace("SETTING", "WORLD_SIZE"))}
+    first = cluster.dynamic("1:2", "--rdzv-conf", "last_call_timeout=0", program=[path], env=env)
+    first.expect("the spares are ready")
+    cluster.dynamic("1:2", "--rdzv-conf", "last_call_timeout=0", program=[path], env=env)
+    first.expect(
+        "this start is cold: WORLD_SIZE has changed, and package read it when .*train.py:3 imported it"
+    )
+    assert [each["found"][0] for each in seen(first, 2)] == ["1", "2"]
+
+
+WRAPPER = """
+    echo x >> wrapped
+    python3 -c "import json"
+    python3 -c "import other" &
+    export SETTING=$(cat latest)
+    ulimit -n 500
+    cd site-packages
+    python3 ../train.py "$@" 2> ../errors 27< ../latest
+    status=$?
+    echo "ended with $status"
+    exit $status
+"""
+
+
+def test_a_wrapper_runs_at_the_restart_and_its_python_is_warm(box, installed):
+    box.write("latest", "first")
+    body = """import package, resource
+signal.signal(signal.SIGUSR1, lambda *_: sys.exit("told to end"))
+print("has", os.path.basename(os.getcwd()), resource.getrlimit(resource.RLIMIT_NOFILE)[0], os.read(27, 9), sorted(os.environ))"""
+    small_script(box, body)
+    wrapper = box.write("run.sh", WRAPPER)
+    job = launch(
+        box,
+        program=["--no-python", "bash", wrapper],
+        PYTHONUNBUFFERED=1,
+        **installed(package=PACKAGE, other=PACKAGE.replace("0.2", "0.3")),
+    )
+    job.expect("the spares are ready")
+    assert (box.folder / "wrapped").read_text() == "x\n"
+    assert [(each["warm"], each["found"][0]) for each in restart(job)] == [(True, "first")]
+    cold, warm = job.expect("^has (.*)", 2)
+    assert cold == warm
+
+    job.expect("the spares are ready", 2)
+    assert restart(job)[0]["warm"]
+    assert job.expect(r"ended with (\d+)", 2) == ["137", "137"]
+
+    job.expect("the spares are ready", 3)
+    box.write("latest", "second")
+    job.signal(signal.SIGUSR1)
+    assert job.expect(r"ended with (\d+)", 3)[-1] == "1"
+    job.expect("this start is cold: the wrapper has given SETTING another value")
+    assert [(each["warm"], each["found"][0]) for each in seen(job, 4)[3:]] == [(False, "second")]
+    job.expect("the spares are ready", 4)
+    assert restart(job)[0]["warm"]
+    job.signal(signal.SIGTERM)
+    job.wait()
+    assert box.run("-f", r"\.\./train.py|" + str(wrapper), program="pgrep").stdout == ""
+
+
+def test_hugging_face_and_lightning_are_loaded(box):
+    imports = "import multiprocessing, accelerate, lightning\nfrom transformers import Trainer"
+    loaded = "print('loaded', {'transformers.trainer', 'lightning', 'accelerate'} <= set(sys.modules))"
+    script(box, before=f"{loaded}\nos.environ['TOKENIZERS_PARALLELISM'] = 'false'\n{imports}")
     job = launch(box)
     job.expect("the spares are ready")
-    assert restart(job)[0]["warm"]
-    assert job.expect("^dynamo (.*)", 2) == ["False", "False"]
+    restart(job)
+    assert job.expect("^loaded (.*)", 2) == ["False", "True"]
+    assert "restarts will" not in job.output
 
 
 def test_the_files_on_disk_at_the_restart_are_the_ones_that_run(box):
@@ -147,12 +265,12 @@ def test_the_files_on_disk_at_the_restart_are_the_ones_that_run(box):
     job.expect("the spares are ready")
     script(box, version=2)
     assert [(each["warm"], each["version"]) for each in restart(job)] == [(False, 2)]
-    job.expect("the script has changed")
+    job.expect("this start is cold: train.py has changed")
 
     job.expect("the spares are ready", 2)
     box.write("dill.py", "from pickle import *\ndef extend(use_dill): pass")
     assert not restart(job)[0]["warm"]
-    job.expect("dill.py beside it")
+    job.expect("dill.py now hides a module")
 
 
 def test_spares_can_be_turned_off(box):

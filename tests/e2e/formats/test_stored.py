@@ -32,6 +32,15 @@ def test_a_run_report_opens(box, stored):
     assert "ValueError: corrupt shard 17" in box.run("inspect", stored / "report.json", status=0).stdout
 
 
+@each("stored", "kept")
+def test_kept_state_is_restored(box, stored):
+    shutil.copytree(stored, box.folder / "kept")
+    output = box.launch("--nproc-per-node", 2, stored.with_name("keep.py"), "kept").stdout
+    assert "resumed after 3" in output
+    ends = sorted(line for line in output.splitlines() if line.startswith("rank"))
+    assert ends == stored.with_name("kept.txt").read_text().splitlines()
+
+
 @needs_engine
 @each("job", "*.yaml")
 def test_a_job_finds_its_checkpoint_and_ends_as_it_did_then(box, job):

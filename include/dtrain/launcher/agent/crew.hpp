@@ -9,6 +9,7 @@
 #include "dtrain/launcher/agent/shutdown.hpp"
 #include "dtrain/launcher/agent/spares.hpp"
 #include "dtrain/launcher/job/route.hpp"
+#include "dtrain/launcher/state/server.hpp"
 
 namespace dtrain::agent {
 
@@ -36,7 +37,7 @@ class Crew {
   void sample(bool keep, std::function<void()> on_sampled);
 
   /// Ends the spares and any halted workers. After a success, what the workers left running is named and
-  /// let go instead of being killed.
+  /// let go instead of being killed. Kept state is in its folder by the time of `on_gone`.
   void dismiss(bool succeeded, std::function<void()> on_gone);
 
   rendezvous::Stage stage() const;
@@ -53,7 +54,8 @@ class Crew {
     std::function<void()> on_sampled;
   };
 
-  void spawn(const std::vector<os::Environment>& variables, bool may_restart);
+  /// `variables` are the attempt's, by local rank. `next` are a restart's, or none if no attempt can follow.
+  void spawn(const std::vector<os::Environment>& variables, std::vector<os::Environment> next);
   void schedule_update();
   void begin_sampling();
   void finish_sampling();
@@ -63,6 +65,7 @@ class Crew {
   const options::Settings& settings_;
   LogLayout& layout_;
   Handlers handlers_;
+  state::Server state_;
   os::Environment environment_;
   Spares spares_;
 

@@ -28,7 +28,7 @@ class LogLayout {
   void begin(const rendezvous::Start& start, std::function<void()> on_ready);
   output::Route route(int local_rank, options::StreamBit stream);
   /// Empty if the run has no files.
-  std::filesystem::path error_file(int local_rank) const;
+  std::filesystem::path error_file(int local_rank, int attempt) const;
   std::optional<std::filesystem::path> run_folder() const;
   /// Keeps, within the run's limit, what a successful job's leftovers write after the launcher has gone.
   void keep_late_output(UniqueFd stream) const;
@@ -38,7 +38,7 @@ class LogLayout {
  private:
   output::Outlet* outlet_for(int local_rank, options::StreamBit stream);
   bool is_filed(int local_rank, options::StreamBit stream) const;
-  std::filesystem::path attempt_folder() const;
+  std::filesystem::path attempt_folder(int attempt) const;
   std::shared_ptr<output::LogFile> open_file(const std::filesystem::path& path,
                                              std::optional<uint64_t> limit);
   std::shared_ptr<output::LogFile> requested_file(const std::filesystem::path& path);

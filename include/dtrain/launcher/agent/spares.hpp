@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "dtrain/launcher/agent/recording.hpp"
 #include "dtrain/launcher/agent/worker.hpp"
 #include "dtrain/launcher/os/resources.hpp"
 
@@ -13,8 +14,8 @@ namespace dtrain::agent {
 
 /// Keeps workers loaded and waiting, so that a restart skips most of a start's cost.
 ///
-/// For Python there is one for each slot, with the modules that the running workers were seen to import
-/// before doing anything that could matter to them. The engine's survivors stay, so it needs only one.
+/// For Python there is one for each slot, which repeats the imports that the slot's last cold start recorded.
+/// The engine's survivors stay, so it needs only one.
 ///
 /// They never cost the job its memory. They go as it fills, and failing that are the OOM killer's first
 /// choice. Once memory has been short, none is loaded again.
@@ -22,10 +23,10 @@ class Spares {
  public:
   Spares(boost::asio::io_context& io, const options::Settings& settings, LogLayout& layout);
 
-  /// An attempt has started with these environments, by local rank; with none if no attempt can follow it.
-  /// `warm` if it used Python spares.
-  void on_attempt(std::vector<os::Environment> environments, bool warm);
-  void on_message(const Worker& worker, int local_rank, const channel::Up& message);
+  /// An attempt has started. `next` are the environments that a restart would have, by local rank; none if no
+  /// attempt can follow. `warm` if it used Python spares.
+  void on_attempt(std::vector<os::Environment> next, bool warm);
+  void on_message(const Worker& worker, int local_rank, pid_t sender, const channel::Up& message);
   /// No attempt is running, and loading spares now would only compete with the next.
   void pause() { timer_.cancel(); }
 
@@ -37,16 +38,12 @@ class Spares {
   uint64_t oom_victims() const { return oom_victims_; }
 
  private:
-  /// What one worker imported, in order, up to the first obstacle.
-  struct Lesson {
-    std::vector<std::string> modules;
-    std::string script_stamp;
-    bool complete = false;
-  };
-
-  void learn(int local_rank, const channel::Imported& imported);
+  void limit(Recording& recording, const channel::SpareLimit& limit);
+  double recorded_seconds() const;
+  void schedule_load();
   void load_after(double seconds);
   void load();
+  bool has_wrapper() const;
   std::string obstacle() const;
   uint64_t size_bytes() const;
   uint64_t reserve_bytes() const;
@@ -61,7 +58,9 @@ class Spares {
   bool for_engine_;
   bool enabled_;
   std::vector<os::Environment> environments_;
-  std::vector<Lesson> lessons_;
+  std::vector<Recording> recordings_;
+  bool takes_steps_ = false;   ///< A worker has been seen to.
+  double loaded_seconds_ = 0;  ///< What recorded_seconds() was when the waiting spares were started.
   Workers waiting_;
   std::string last_said_;
   os::Timer timer_;

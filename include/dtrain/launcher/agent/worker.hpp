@@ -23,6 +23,10 @@ class Worker {
   struct Order {
     int local_rank = 0;
     os::Environment environment;
+    channel::Preload preload;  ///< For a Python spare.
+    /// If set, this Python is started with the program as its arguments, and becomes the program at its
+    /// Start.
+    std::string waiter;
   };
   /// Starts the program once for each order, under one keeper. A failure shows in the workers' evidence.
   /// Throws Error only if the launcher itself is out of resources.
@@ -31,7 +35,7 @@ class Worker {
 
   struct Handlers {
     std::function<void()> on_change;  ///< Must not destroy the worker.
-    std::function<void(const channel::Up&)> on_message;
+    std::function<void(const channel::Up&, pid_t sender)> on_message;
   };
   /// Makes it a rank of the attempt that `layout` has begun. A spare or halted worker is sent `variables`.
   void enlist(report::RankEvidence identity, LogLayout& layout, const os::Environment& variables);
@@ -123,6 +127,7 @@ class Worker {
   std::optional<channel::Exception> inner_exception_;
   double inner_exception_time_ = 0;
   std::string stack_text_;
+  channel::Preload preload_;
   channel::Start start_;
   State state_ = State::kWorking;
   Sampling sampling_ = Sampling::kSettled;

@@ -27,7 +27,8 @@ struct RankEvidence {
   int rank = 0;
   int local_rank = 0;
   int pid = 0;
-  std::string gpu;  ///< Empty without one.
+  std::string gpu;    ///< Empty without one.
+  bool warm = false;  ///< It was a spare, or an engine worker of the attempt before.
 
   std::string start_error;   ///< Why the program could not be run at all, with the remedy.
   std::optional<Exit> exit;  ///< Nothing while it runs.

@@ -21,6 +21,7 @@ struct Attempt {
   int world_size = 0;
   double start_seconds = 0;           ///< Since the job started.
   std::optional<double> end_seconds;  ///< Nothing while it runs.
+  bool warm = false;                  ///< Every worker started warm. Known once it has ended.
   std::string note;                   ///< Why it ended, if not by success or failure: "node gpu-08 joined".
   Diagnosis diagnosis;
   std::optional<Cause> waiting;  ///< Why ranks had long been waiting, if they still were when it was stopped.
@@ -29,6 +30,8 @@ struct Attempt {
   /// From its failure to the next attempt's start, or to the engine's first step in that.
   std::optional<double> lost_seconds;
 };
+
+bool started_warm(const std::vector<NodeEvidence>& nodes);
 
 /// Diagnoses a finished attempt, and keeps as much of the evidence as a report of bounded size can show.
 void conclude(Attempt& attempt, Evidence evidence);

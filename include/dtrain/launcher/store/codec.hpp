@@ -17,6 +17,9 @@ inline constexpr size_t kMaxValueBytes = size_t{8} << 20;
 inline constexpr size_t kMaxKeysPerRequest = 131072;
 inline constexpr size_t kMaxRequestBytes = size_t{128} << 20;
 
+/// What follows kValidate.
+inline constexpr uint32_t kMagic = 0x3C85F7CE;
+
 /// With the codes of PyTorch 2.2 and later.
 enum class Op : uint8_t {
   kValidate,

@@ -21,7 +21,8 @@ _MOST_TEXT = 64 * 1024
 
 
 class Witness:
-    def __init__(self, channel: Channel, check_interval: float) -> None:
+    def __init__(self, channel: Channel, check_interval: float, may_restart: bool) -> None:
+        self._may_restart = may_restart
         self._channel = channel
         self._check_interval = check_interval
         self._main_thread = _thread.get_ident()
@@ -111,6 +112,10 @@ class Witness:
         elif self._reported is None:
             self._send_sample(stack=False, history=False)
         self._in_torch.acquire(timeout=1)
+        if self._may_restart and any(
+            word in str(self._reported) for word in ("gloo/transport", "ncclRemoteError")
+        ):
+            _exit_at_once()
 
     def _leave_child(self) -> None:
         if self._channel.fileno() < 0:
@@ -168,6 +173,23 @@ class Witness:
                     self._channel.send("waiting", seconds=seconds)
         except Exception:
             return
+
+
+def _exit_at_once() -> NoReturn:
+    """For a worker that has lost a peer and run its exit handlers, and that a restart waits for.
+
+    Taking the interpreter apart takes most of a second once a framework is loaded.
+    """
+    import gc
+    import io
+
+    for each in gc.get_objects():
+        if issubclass(type(each), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            try:  # noqa: SIM105
+                each.flush()
+            except Exception:
+                pass
+    os._exit(1)
 
 
 def _describe(error: BaseException, trace: TracebackType | None) -> dict[str, str]:

@@ -9,10 +9,14 @@ from __future__ import annotations
 import os
 import sys
 
+# For dtrain.log. None unless this process is a worker.
+worker_channel: object = None
+
 
 def enter(folder: str) -> None:
     """Runs in place of `sitecustomize`, which was found in `folder`."""
     _leave_path(folder)
+    _offer_package(folder)
     settings = {name: os.environ.pop(name) for name in _SETTINGS if name in os.environ}
     try:
         _run_shadowed_sitecustomize()
@@ -24,7 +28,7 @@ def enter(folder: str) -> None:
                 pass
 
 
-_SETTINGS = ("DTRAIN_CHANNEL", "DTRAIN_CHECK_INTERVAL", "DTRAIN_REGROUP", "DTRAIN_SPARE", "DTRAIN_PRELOAD")
+_SETTINGS = ("DTRAIN_CHANNEL", "DTRAIN_CHECK_INTERVAL", "DTRAIN_REGROUP", "DTRAIN_SPARE", "DTRAIN_HANDOVER")
 
 
 def _leave_path(folder: str) -> None:
@@ -43,6 +47,19 @@ def _leave_path(folder: str) -> None:
     sys.path_importer_cache.pop(folder, None)
 
 
+def _offer_package(folder: str) -> None:
+    """Lets `import dtrain` find the launcher's own, ahead of an installed one, with sys.path unchanged.
+
+    It takes the place of the standard library's zip file, which is on the path and seldom exists.
+    """
+    from _frozen_importlib_external import FileFinder, SourceFileLoader
+
+    for entry in sys.path:
+        if entry.endswith(".zip") and not os.path.exists(entry):
+            sys.path_importer_cache[entry] = FileFinder(folder + "/packages", (SourceFileLoader, [".py"]))
+            return
+
+
 def _run_shadowed_sitecustomize() -> None:
     ours = sys.modules.pop("sitecustomize")
     try:
@@ -55,14 +72,35 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 def _attach(settings: dict[str, str]) -> None:
+    records = "DTRAIN_SPARE" not in settings
+    if "DTRAIN_HANDOVER" in settings:
+        from .wrapper import offer_place
+
+        records = offer_place(settings["DTRAIN_HANDOVER"])
     from .channel import Channel
-    from .imports import ImportWatch
+    from .imports import ImportWatch, Recorder
     from .witness import Witness
 
-    channel = Channel(settings["DTRAIN_CHANNEL"])
+    global worker_channel
+    worker_channel = channel = Channel(settings["DTRAIN_CHANNEL"])
     if "DTRAIN_SPARE" in settings:
         from .spare import wait_for_start
 
-        wait_for_start(channel, settings["DTRAIN_PRELOAD"])
-    witness = Witness(channel, float(settings.get("DTRAIN_CHECK_INTERVAL", 15)))
-    ImportWatch(channel if "DTRAIN_REGROUP" in settings else None, witness.watch_torch).begin()
+        wait_for_start(channel, settings["DTRAIN_SPARE"])
+    may_restart = "DTRAIN_REGROUP" in settings
+    witness = Witness(channel, float(settings.get("DTRAIN_CHECK_INTERVAL", 15)), may_restart)
+
+    def on_torch() -> None:
+        witness.watch_torch()
+        if not may_restart:
+            return watch.end()
+        from .first_step import on_first_step
+
+        on_first_step(on_step)
+
+    def on_step() -> None:
+        watch.end()
+        channel.send("stepped")
+
+    watch = ImportWatch(Recorder(channel) if may_restart and records else None, on_torch)
+    watch.begin()

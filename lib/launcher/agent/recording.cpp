@@ -1,0 +1,54 @@
+#include "dtrain/launcher/agent/recording.hpp"
+
+#include <algorithm>
+
+namespace dtrain::agent {
+namespace {
+
+constexpr size_t kMostImports = 2000;
+constexpr size_t kMostPrograms = 16;
+
+}  // namespace
+
+bool Recording::add(pid_t sender, const channel::Up& message) {
+  if (const auto* interpreter = std::get_if<channel::Interpreter>(&message)) {
+    if (others_.size() == kMostPrograms) others_.erase(others_.begin());
+    if (!is_settled_) others_[sender] = {.interpreter = *interpreter};
+    return false;
+  }
+  if (const auto* imported = std::get_if<channel::Imported>(&message)) return add_import(sender, *imported);
+  if (!std::holds_alternative<channel::Stepped>(message)) return false;
+  choose(sender);
+  others_.clear();
+  is_settled_ = stepped_ = true;
+  return true;
+}
+
+bool Recording::add_import(pid_t sender, const channel::Imported& imported) {
+  const bool is_chosen = sender == chosen_pid_;
+  if (is_chosen ? is_cut_ : !others_.contains(sender)) return false;
+  Program& program = is_chosen ? chosen_ : others_[sender];
+  if (program.imports.size() == kMostImports) return false;
+  program.imports.push_back(imported);
+  program.seconds += imported.seconds;
+  if (program.seconds > chosen_.seconds) choose(sender);
+  return sender == chosen_pid_;
+}
+
+void Recording::choose(pid_t sender) {
+  auto other = others_.extract(sender);
+  if (!other) return;
+  if (!is_cut_) others_[chosen_pid_] = std::move(chosen_);
+  chosen_ = std::move(other.mapped());
+  chosen_pid_ = sender;
+  is_cut_ = false;
+}
+
+void Recording::cut(size_t imports) {
+  chosen_.imports.resize(std::min(chosen_.imports.size(), imports));
+  chosen_.seconds = 0;
+  for (const channel::Imported& imported : chosen_.imports) chosen_.seconds += imported.seconds;
+  is_cut_ = true;
+}
+
+}  // namespace dtrain::agent

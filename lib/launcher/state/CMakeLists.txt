@@ -1,0 +1,5 @@
+dtrain_module(state
+  SOURCES buffer.cpp connection.cpp exchange.cpp finite.cpp folder.cpp keeper.cpp messages.cpp pace.cpp parts.cpp
+          server.cpp session.cpp transfer.cpp
+  USES store)
+set_source_files_properties(finite.cpp PROPERTIES COMPILE_OPTIONS -O3)  # Which vectorises its loop.

@@ -1,0 +1,81 @@
+#include "dtrain/launcher/state/server.hpp"
+
+#include "dtrain/common/files.hpp"
+#include "dtrain/common/random_hex.hpp"
+#include "dtrain/common/unix_socket.hpp"
+#include "session.hpp"
+
+namespace dtrain::state {
+namespace {
+
+/// Before a line says which ranks are awaited.
+constexpr double kPatienceSeconds = 30;
+/// For the last round of a job, which its workers do not wait for.
+constexpr double kLastRoundSeconds = 2;
+
+UniqueFd listen_at(const std::string& address) {
+  UniqueFd socket = listen_unix("@" + address);
+  if (socket) return socket;
+  throw Error("cannot open the socket for kept state: {}. Raise the limit on open files (ulimit -n).",
+              error_text());
+}
+
+}  // namespace
+
+Server::Server(boost::asio::io_context& io)
+    : io_(io),
+      address_("dtrain-" + random_hex(16)),
+      listener_(io, listen_at(address_), [this](UniqueFd socket) { accept(std::move(socket)); }),
+      waiting_timer_(io),
+      cancel_timer_(io) {}
+
+Server::~Server() {
+  if (cancel_) cancel(*cancel_);
+}
+
+void Server::begin(Place place) {
+  all_connected_ = true;  // Turns away what the last attempt has left waiting.
+  listener_.drain();
+  all_connected_ = false;
+  workers_.clear();
+  waiting_timer_.cancel();
+  if (cancel_) cancel(*cancel_);
+  place_ = std::move(place);
+}
+
+void Server::accept(UniqueFd socket) {
+  if (peer_credentials(socket.get()).uid != ::geteuid()) return;  // Anyone can connect to an abstract socket.
+  if (all_connected_) {
+    const Opened refusal{.error = "a job keeps one state, and this rank has had one. Put all objects in one"};
+    write_all(socket.get(), encode(refusal));
+    return;
+  }
+  workers_.push_back(std::move(socket));
+  all_connected_ = std::ssize(workers_) == place_.workers;
+  if (!all_connected_) {
+    return waiting_timer_.set(kPatienceSeconds, [this] {
+      log::warning("{} of this node's {} ranks wait for the others to make a dtrain.State, which all must",
+                   workers_.size(), place_.workers);
+    });
+  }
+  waiting_timer_.cancel();
+  if (!keeper_) {
+    keeper_ = std::make_shared<Keeper>(io_);
+    thread_ = std::make_unique<os::Background>(io_);
+  }
+  cancel_ = std::make_shared<UniqueFd>(make_cancel());
+  thread_->run([keeper = keeper_, place = place_, cancel = cancel_,
+                workers = std::make_shared<std::vector<UniqueFd>>(std::exchange(workers_, {}))] {
+    run_session(*keeper, place, std::move(*workers), cancel->get());
+  });
+}
+
+void Server::finish(std::function<void()> on_finished) {
+  waiting_timer_.cancel();
+  if (!keeper_) return on_finished();
+  cancel_timer_.set(kLastRoundSeconds, [this] { cancel(*cancel_); });
+  thread_->run([keeper = keeper_] { keeper->write_all(); });
+  thread_->then(std::move(on_finished));
+}
+
+}  // namespace dtrain::state

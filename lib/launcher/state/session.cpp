@@ -1,0 +1,343 @@
+#include "session.hpp"
+
+#include <algorithm>
+
+#include "dtrain/common/clock.hpp"
+#include "dtrain/common/overloaded.hpp"
+#include "dtrain/launcher/state/finite.hpp"
+#include "exchange.hpp"
+
+namespace dtrain::state {
+namespace {
+
+constexpr size_t kLineBytes = 16 << 20;
+
+/// One worker, and its answer in the round at hand.
+struct Client {
+  enum class Answer { kAwaited, kCopying, kCopied, kMissed, kRefused };
+
+  Connection connection;
+  int rank = 0;
+  Answer answer = Answer::kAwaited;
+  bool final = false;  ///< Its answer stands for every later round.
+  Timing timing;
+  std::string digest;
+  std::set<std::string> exempt;
+  Parts parts;
+
+  bool has_answered() const { return answer > Answer::kCopying; }
+  /// One that has made its final commit need not be there.
+  void send(const Down& message) try { connection.write(encode(message)); } catch (const Disconnected&) {
+    return;
+  }
+};
+
+void include(Timing& most, const Timing& timing) {
+  most = {std::max(most.step, timing.step), std::max(most.pause_seconds, timing.pause_seconds),
+          std::max(most.background_seconds, timing.background_seconds),
+          std::max(most.step_seconds, timing.step_seconds),
+          std::max(most.restarts_per_second, timing.restarts_per_second)};
+}
+
+class Session {
+ public:
+  Session(Keeper& keeper, const Place& place, std::vector<UniqueFd> workers, int cancel)
+      : keeper_(keeper), place_(place), cancel_(cancel), launch_(place.launch.substr(0, 8)) {
+    for (UniqueFd& socket : workers) clients_.push_back({Connection(std::move(socket), cancel)});
+  }
+
+  void run() {
+    try {
+      open();
+    } catch (const Disconnected&) {
+      throw;
+    } catch (const Error& error) {
+      for (Client& client : clients_) client.send(Opened{.error = error.what()});
+      return;
+    }
+    Due due{.step = kept_step() + 1, .kept = kept_step()};
+    while (const std::optional<Due> next = round(due)) due = *next;
+  }
+
+ private:
+  int64_t kept_step() const { return keeper_.kept() ? keeper_.kept()->step : 0; }
+
+  /// Returns the folder that the workers name.
+  std::string read_opens() {
+    std::set<std::string> folders;
+    std::set<int> ranks;
+    for (Client& client : clients_) {
+      const Up message = decode_up(client.connection.read_line(kLineBytes));
+      const auto* open = std::get_if<Open>(&message);
+      if (open == nullptr || open->protocol != kProtocol) {
+        throw Error("the installed dtrain package is of another release than the launcher. Install the same");
+      }
+      const int local = open->rank - place_.first_rank;
+      if (local < 0 || local >= place_.workers || !ranks.insert(local).second) {
+        throw Error("rank {} has made a second dtrain.State, or changed RANK. Make one in each", open->rank);
+      }
+      client.rank = open->rank;
+      folders.insert(open->folder);
+      quiet_ = open->quiet;
+    }
+    if (folders.size() == 1) return *folders.begin();
+    throw Error("the ranks name different folders for their state, '{}' and '{}'. Give all the same",
+                *folders.begin(), *folders.rbegin());
+  }
+
+  void open() {
+    keeper_.open(read_opens(), launch_);
+    Card own{place_.own_host, 0, "", place_.first_rank, place_.workers, keeper_.holdings()};
+    if (place_.nodes > 1) {
+      own.port = keeper_.server().port();
+      own.secret = keeper_.server().secret();
+    }
+    Holdings holdings;
+    for (const std::string& line : exchange_.emplace(place_, cancel_).gather(encode(own))) {
+      holdings.push_back(std::move(cards_.emplace_back(decode_card(line)).holdings));
+    }
+    const Choice choice = choose(holdings);
+    if (choice.broken) tell_of_loss(choice);
+    Opened opened = choice.commit ? restore(holdings, *choice.commit) : Opened{};
+    keeper_.keep_only(choice.commit);
+    opened.workers = place_.workers;
+    for (Client& client : clients_) {
+      opened.local_rank = client.rank - place_.first_rank;
+      client.send(opened);
+    }
+  }
+
+  /// A commit that was under way when an attempt ended is no loss, unless it is all there is.
+  void tell_of_loss(const Choice& choice) {
+    const Commit& commit = choice.broken->commit;
+    if (choice.broken->was_whole) {
+      throw Error(
+          "{} lacks {}. Bring that back, or the node that has it; or delete the folder to go on without",
+          keeper_.place_in_folder(commit), choice.missing);
+    }
+    if (choice.commit || commit.step == 1 || quiet_) return;
+    keeper_.say(log::Level::kWarning,
+                fmt::format("training starts anew: no node has {} of the state of step {}", choice.missing,
+                            commit.step));
+  }
+
+  Opened restore(const Holdings& holdings, const Commit& commit) {
+    const bool from_memory =
+        commit.tag.starts_with(launch_) && (keeper_.in_memory(commit) || place_.nodes > 1);
+    Opened opened{.source = from_memory ? "the launcher's memory" : keeper_.place_in_folder(commit)};
+    for (const auto& [part, node] :
+         sources(holdings, commit, place_.node, place_.first_rank, place_.workers, place_.world_size)) {
+      restored_.push_back(node == place_.node ? keeper_.find(commit, part) : copy_from(node, commit, part));
+      opened.parts.push_back(restored_.back()->path());
+    }
+    keeper_.say(quiet_ ? log::Level::kDebug : log::Level::kInfo,
+                fmt::format("resuming after step {}, from {}", commit.step, opened.source));
+    return opened;
+  }
+
+  std::shared_ptr<Buffer> copy_from(int node, const Commit& commit, const Part& part) try {
+    auto buffer =
+        fetch(cards_[node], commit, part, cancel_, [&](uint64_t size) { return keeper_.take(part, size); });
+    keeper_.hold(commit, part, buffer);
+    return buffer;
+  } catch (const Error& error) {
+    throw Error("cannot fetch state from {}: {}", os::Endpoint{cards_[node].host, cards_[node].port}.text(),
+                error.what());
+  }
+
+  /// Returns what is due next, or nothing if no worker has more to commit.
+  std::optional<Due> round(const Due& due) {
+    collect(due);
+    restored_.clear();
+    const double start = monotonic_seconds();
+    Result all = gather(own_result());
+    const Commit commit{all.timing.step, fmt::format("{}.{}", launch_, place_.attempt)};
+    last_step_ = commit.step;
+    Pace::Round outcome = all.refused ? Pace::Round::kRefused : Pace::Round::kMissed;
+    if (all.whole && !all.alike) {
+      keeper_.say(log::Level::kDebug, "the ranks' replicas differ, so each keeps its own");
+      all.whole = alike_ = false;
+    }
+    if (all.whole) {
+      outcome = Pace::Round::kKept;
+      mirror(commit);
+      all = gather(progress(all, start));
+      keeper_.keep_only(commit);
+      keeper_.say(log::Level::kDebug, fmt::format("kept the state of step {}", commit.step));
+      if (all.wants_write && !all.writing && !all.final) keeper_.write_kept();
+      if (keeper_.written() && keeper_.written()->name() == all.written) keeper_.settle(*keeper_.written());
+    } else {
+      keeper_.keep_only(keeper_.kept());
+    }
+    if (all.final || (all.whole && std::ranges::any_of(clients_, &Client::final))) return std::nullopt;
+    return Due{pace_.next_step(outcome, all.timing), kept_step(), all.refused, alike_};
+  }
+
+  void collect(const Due& due) {
+    std::vector<Parts> last;
+    for (Client& client : clients_) {
+      if (client.final) continue;
+      client.answer = Client::Answer::kAwaited;
+      last.push_back(std::exchange(client.parts, {}));
+      client.send(due);
+    }
+    // While the workers train, so that they need not wait for it.
+    for (const Parts& parts : std::exchange(last, {})) {
+      if (due.kept == last_step_) keeper_.prepare(parts);
+    }
+    while (!std::ranges::all_of(clients_, &Client::has_answered)) {
+      std::vector<Connection*> open;
+      for (Client& client : clients_) {
+        if (!client.final || !client.has_answered()) open.push_back(&client.connection);
+      }
+      Connection& ready = Connection::wait_for_any(open);
+      const auto is_ready = [&](const Client& client) { return &client.connection == &ready; };
+      receive(*std::ranges::find_if(clients_, is_ready));
+    }
+  }
+
+  void receive(Client& client) {
+    Up message = decode_up(client.connection.read_line(kLineBytes));
+    std::visit(Overloaded{[&](const Offer& offer) { give_buffers(client, offer); },
+                          [&](Copied& copied) {
+                            client.answer = Client::Answer::kCopied;
+                            client.timing.pause_seconds = copied.seconds;
+                            client.digest = std::move(copied.digest);
+                            client.exempt = std::move(copied.exempt);
+                          },
+                          [&](const Missed& missed) {
+                            client.answer = Client::Answer::kMissed;
+                            client.timing = {.step = missed.step, .step_seconds = missed.step_seconds};
+                          },
+                          [](const Open&) {}},
+               message);
+  }
+
+  void give_buffers(Client& client, const Offer& offer) {
+    client.timing = {.step = offer.step, .step_seconds = offer.step_seconds};
+    client.final = offer.final;
+    client.parts.clear();
+    const Part own{false, client.rank, place_.world_size};
+    const Part shared{true, client.rank - place_.first_rank, place_.workers};
+    try {
+      client.parts[own] = keeper_.take(own, offer.own_bytes);
+      client.parts[shared] = keeper_.take(shared, offer.shared_bytes);
+      client.answer = Client::Answer::kCopying;
+      client.send(Buffers{client.parts[own]->path(), client.parts[shared]->path()});
+    } catch (const Error& error) {
+      keeper_.say(log::Level::kWarning, fmt::format("the state cannot be kept: {}", error.what()));
+      client.answer = Client::Answer::kRefused;
+      client.parts.clear();
+      client.send(Buffers{});
+    }
+  }
+
+  /// Whole parts are held at once: if the attempt ends here, the next may find that all nodes have theirs.
+  Result own_result() {
+    Result result{.whole = true,
+                  .digest = clients_.front().digest,
+                  .final = std::ranges::all_of(clients_, &Client::final)};
+    result.timing.restarts_per_second = keeper_.restarts_per_second();
+    for (const Client& client : clients_) include(result.timing, client.timing);
+    for (const Client& client : clients_) {
+      result.alike = result.alike && client.digest == result.digest;
+      result.refused = result.refused || client.answer == Client::Answer::kRefused;
+      result.whole = result.whole && client.answer == Client::Answer::kCopied &&
+                     client.timing.step == result.timing.step;
+    }
+    if (result.whole && !std::ranges::all_of(clients_, [&](const Client& each) { return is_finite(each); })) {
+      result.whole = false;
+      result.refused = true;
+    }
+    const Commit commit{result.timing.step, fmt::format("{}.{}", launch_, place_.attempt)};
+    for (const Client& client : clients_) {
+      for (const auto& [part, buffer] : result.whole&& result.alike ? client.parts : Parts()) {
+        keeper_.hold(commit, part, buffer);
+      }
+    }
+    return result;
+  }
+
+  bool is_finite(const Client& client) {
+    return std::ranges::none_of(client.parts, [&](const auto& part) {
+      const auto name = find_non_finite(part.second->read().text(), client.exempt);
+      if (!name) return false;
+      keeper_.say(log::Level::kWarning,
+                  fmt::format("{} is not finite, so the state of step {} stays the one that is kept", *name,
+                              kept_step()));
+      return true;
+    });
+  }
+
+  void mirror(const Commit& commit) try {
+    if (place_.nodes == 1 || !can_mirror_) return;
+    const int before = (place_.node + place_.nodes - 1) % place_.nodes;
+    for (int local = 0; local < cards_[before].workers; ++local) {
+      copy_from(before, commit, {false, cards_[before].first_rank + local, place_.world_size});
+    }
+  } catch (const Error& error) {
+    mirror_error_ = error.what();
+    can_mirror_ = false;
+  }
+
+  /// `first` is what the round's first gather gave.
+  Result progress(Result first, double start) {
+    keeper_.finish_older_write();
+    first.timing.background_seconds = monotonic_seconds() - start;
+    first.writing = keeper_.writing();
+    first.wants_write = keeper_.wants_write();
+    first.written = keeper_.written() ? keeper_.written()->name() : "";
+    return first;
+  }
+
+  /// The results of all nodes in one.
+  Result gather(const Result& own) {
+    Result all = own;
+    for (const std::string& line : exchange_->gather(encode(own))) {
+      const Result other = decode_result(line);
+      include(all.timing, other.timing);
+      all.whole = all.whole && other.whole && other.timing.step == own.timing.step;
+      all.refused = all.refused || other.refused;
+      all.alike = all.alike && other.alike && other.digest == own.digest;
+      all.final = all.final && other.final;
+      all.wants_write = all.wants_write || other.wants_write;
+      all.writing = all.writing || other.writing;
+      if (other.written != own.written) all.written.clear();
+    }
+    // The other node is still there, so it was not the end of the attempt that broke the copy.
+    if (!mirror_error_.empty()) {
+      keeper_.say(log::Level::kWarning,
+                  fmt::format("{}. Its state will not outlive that node.", std::exchange(mirror_error_, "")));
+    }
+    return all;
+  }
+
+  Keeper& keeper_;
+  const Place& place_;
+  int cancel_;
+  std::string launch_;
+  std::vector<Client> clients_;
+  std::optional<Exchange> exchange_;
+  std::vector<Card> cards_;
+  std::vector<std::shared_ptr<Buffer>> restored_;  ///< Open until the workers have read them.
+  Pace pace_;
+  int64_t last_step_ = 0;  ///< Of the last round.
+  bool quiet_ = false;
+  bool alike_ = true;
+  bool can_mirror_ = true;
+  std::string mirror_error_;
+};
+
+}  // namespace
+
+void run_session(Keeper& keeper, const Place& place, std::vector<UniqueFd> workers, int cancel) try {
+  Session(keeper, place, std::move(workers), cancel).run();
+} catch (const Cancelled&) {
+  return;
+} catch (const Disconnected&) {
+  return;  // The attempt is ending.
+} catch (const std::exception& error) {
+  keeper.say(log::Level::kWarning, fmt::format("no more state is kept in this attempt: {}", error.what()));
+}
+
+}  // namespace dtrain::state

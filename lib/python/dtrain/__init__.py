@@ -1,0 +1,18 @@
+"""Keeps a training script's state through failures. docs/state.md is the manual."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ._errors import StateError
+from ._log import log
+from ._protect import protect
+from ._state import State
+
+__all__ = ["State", "StateError", "log", "protect"]
+
+# The launcher's copy is found without sys.path, which is all that a spawned child is told.
+_FOLDER = os.path.dirname(os.path.dirname(__file__))
+if _FOLDER not in sys.path and os.path.isdir(os.path.join(_FOLDER, "..", "_dtrain_probe")):
+    sys.path.append(_FOLDER)
