@@ -25,8 +25,9 @@ void Attempt::join(const std::optional<TensorFile>& kept, bool regroups) {
   confirm_same_job(job_.identity.shared(), source, device_, group_);
   recorder_.reopen(placement_);
 
-  const bool in_memory = progress[source] >= 0;
-  const TensorFile agreed = in_memory ? from_memory(kept, progress, source) : from_disk();
+  keeper_ = supervisor_.open_keeper(group_.rank(), regroups);
+  bool saved = false;
+  const TensorFile agreed = progress[source] >= 0 ? from_memory(kept, progress, source) : from_outside(saved);
   State state = state_in(agreed);
   if (state.step > job_.steps()) {
     throw UsageError("{} has been trained for {} steps, and this job has only {}; choose another output",
@@ -39,7 +40,8 @@ void Attempt::join(const std::optional<TensorFile>& kept, bool regroups) {
   // updates.
   const Loop::Settings settings{.loading = job_.train.loading(job_.data, job_.samples(), placement_, device_),
                                 .runs_ahead = device_.is_cuda() && !regroups,
-                                .starts_saved = !in_memory};
+                                .starts_saved = saved,
+                                .keeper = keeper_.get()};
   loop_.emplace(job_, supervisor_, recorder_, group_, settings, std::move(state), agreed.tensors);
   supervisor_.begin_training();
   if (!finished) recorder_.messages().started(group_, device_, loop_->replica().describe());
@@ -55,14 +57,23 @@ TensorFile Attempt::from_memory(const std::optional<TensorFile>& kept, const std
   }
   TensorFile held =
       holders == group_.size() ? *kept : hand_over(kept.value_or(TensorFile()), source, device_, group_);
-  recorder_.messages().going_on(state_in(held).step, source);
+  recorder_.messages().going_on(state_in(held).step, fmt::format("the memory of rank {}", source));
   return held;
 }
 
-TensorFile Attempt::from_disk() {
+TensorFile Attempt::from_outside(bool& saved) {
   std::optional<TensorFile> found = recorder_.load();
-  recorder_.messages().starting_from(found ? std::optional(state_in(*found).step) : std::nullopt,
-                                     placement_.attempt);
+  std::optional<TensorFile> committed = keeper_ ? keeper_->restore() : std::nullopt;
+  const bool is_newer =
+      committed && (!found || state_in(*committed).progress() > state_in(*found).progress());
+  if (is_newer) {
+    found = std::move(committed);
+    recorder_.messages().going_on(state_in(*found).step, "the launcher's memory");
+  } else {
+    recorder_.messages().starting_from(found ? std::optional(state_in(*found).step) : std::nullopt,
+                                       placement_.attempt);
+  }
+  saved = gather_numbers(is_newer ? 0 : 1, group_)[0] == 1;
   if (!found && group_.rank() == 0) {
     found = {.metadata = {{State::kKey, State{.started_at = wall_seconds()}.encode()}}};
     for (const auto& [name, tensor] : job_.stages.front().trainable->state_dict()) {

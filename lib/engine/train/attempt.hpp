@@ -26,7 +26,9 @@ class Attempt {
  private:
   TensorFile from_memory(const std::optional<TensorFile>& kept, const std::vector<int64_t>& progress,
                          int source);
-  TensorFile from_disk();
+  /// The newer of the keeper's state and the checkpoint, or else the start. Sets whether that needs no
+  /// saving.
+  TensorFile from_outside(bool& saved);
   void finish();
 
   const Job& job_;
@@ -35,6 +37,7 @@ class Attempt {
   Placement placement_;
   at::Device device_;
   Group group_;
+  std::unique_ptr<Keeper> keeper_;
   std::optional<Loop> loop_;
 };
 

@@ -57,6 +57,7 @@ void Loop::run(BatchSource& source) {
     } else {
       step(source.batches(state_.step));
     }
+    if (commit_due_) commit();
     if (checkpoints_.due(state_)) save();
   }
   save();
@@ -73,7 +74,8 @@ void Loop::step(const std::vector<Batch>& rounds) {
   Summary summary = replica_->exchange(
       {.stop = supervisor_.stop_requested(),
        .still_saving = recorder_.busy(),
-       .save = supervisor_.take_save_request() || checkpoints_.overdue(monotonic_seconds())});
+       .save = supervisor_.take_save_request() || checkpoints_.overdue(monotonic_seconds()),
+       .not_due = settings_.keeper == nullptr || !settings_.keeper->is_due(state_.step + 1)});
   if (!settings_.runs_ahead) replica_->await(summary);
   const bool updated = replica_->update(summary, rates, scale);
 
@@ -98,6 +100,7 @@ void Loop::settle(size_t leaving) {
     require_finite(summary, row);
     row.loss = summary.loss();
     stopping_ = stopping_ || summary.flags().stop;
+    commit_due_ = commit_due_ || !summary.flags().not_due;
     checkpoints_.observe(summary.flags());
     const bool logged = row.step % job_.train.log_every == 0 || row.step == job_.steps();
     if (logged) log(row);
@@ -151,6 +154,15 @@ void Loop::save() {
   confirmed_weights();
   recorder_.wait();  // First, so that there is only one copy in memory.
   if (recorder_.is_open() || replica_->saves_together()) recorder_.save(snapshot(), state_.step);
+}
+
+void Loop::commit() {
+  settle(0);
+  commit_due_ = false;
+  settings_.keeper->commit(state_.step, [this] {
+    confirmed_weights();
+    return group_.rank() == 0 || replica_->saves_together() ? snapshot() : TensorFile();
+  });
 }
 
 TensorFile Loop::snapshot() { return {replica_->save(), {{State::kKey, state_.encode()}}}; }

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "checkpoint_policy.hpp"
+#include "dtrain/engine/train/keeper.hpp"
 #include "dtrain/engine/train/supervisor.hpp"
 #include "recorder.hpp"
 #include "replica.hpp"
@@ -19,6 +20,7 @@ class Loop {
     Loader::Settings loading;
     bool runs_ahead = false;    ///< The host looks at a step's outcome only after it has started the next.
     bool starts_saved = false;  ///< The state that it starts from need not be saved.
+    Keeper* keeper = nullptr;
   };
 
   Loop(const Job& job, Supervisor& supervisor, Recorder& recorder, Group& group, const Settings& settings,
@@ -50,6 +52,7 @@ class Loop {
   void settle(size_t leaving);
   bool pause();
   void save();
+  void commit();
   void log(const Row& row);
   Row row_now() const;
 
@@ -63,6 +66,7 @@ class Loop {
   std::optional<Replica> replica_;
   std::deque<Unsettled> unsettled_;
   bool stopping_ = false;
+  bool commit_due_ = false;
 };
 
 }  // namespace dtrain::engine

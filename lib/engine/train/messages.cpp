@@ -31,15 +31,14 @@ void Messages::took_data_on_trust() {
 
 void Messages::starting_from(std::optional<int64_t> step, int attempt) {
   if (attempt > 0) {
-    say(fmt::format("No worker holds the whole state in memory{}, so the job goes back to its {}",
-                    is_replicated(job_.parallel.shard) ? "" : ", since it is sharded",
+    say(fmt::format("No memory holds newer state, so the job goes back to its {}",
                     step ? "checkpoint" : "start"));
   }
   if (step) say(fmt::format("Resuming from the checkpoint of step {} in {}", *step, job_.output.native()));
 }
 
-void Messages::going_on(int64_t step, int source) {
-  say(fmt::format("Going on after step {}, from the memory of rank {}", step, source));
+void Messages::going_on(int64_t step, std::string_view source) {
+  say(fmt::format("Going on after step {}, from {}", step, source));
 }
 
 void Messages::started(const Group& group, at::Device device, const std::string& replica) {

@@ -17,7 +17,7 @@ class Messages {
   void took_data_on_trust();
   /// From the checkpoint of that step, or else from the start.
   void starting_from(std::optional<int64_t> step, int attempt);
-  void going_on(int64_t step, int source);
+  void going_on(int64_t step, std::string_view source);
   void started(const Group& group, at::Device device, const std::string& replica);
 
   /// Call for every step, with the size of its global batch.

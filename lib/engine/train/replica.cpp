@@ -110,6 +110,7 @@ Summary Replica::exchange(Flags flags) {
   values[1] = flags.still_saving ? 1 : 0;
   values[2] = flags.save ? 1 : 0;
   values[3] = buffers_.may_have_changed() ? 1 : 0;
+  values[4] = flags.not_due ? 1 : 0;
   std::ranges::copy(used_, values + Summary::kFlags + group_.size());
 
   const Tensor all = at::zeros({head + buffers_.size()}, at::device(device_).dtype(at::kDouble));

@@ -11,14 +11,14 @@ namespace dtrain::engine {
 /// and which parameters were used.
 class Summary {
  public:
-  static constexpr int64_t kFlags = 4;
+  static constexpr int64_t kFlags = 5;
 
   Summary(Download download, int ranks) : download_(std::move(download)), ranks_(ranks) {}
 
   /// The accessors are valid once this has returned.
   void await(Group& group) const { group.receive(download_); }
 
-  Flags flags() const { return {values()[0] > 0, values()[1] > 0, values()[2] > 0}; }
+  Flags flags() const { return {values()[0] > 0, values()[1] > 0, values()[2] > 0, values()[4] > 0}; }
   bool buffers_may_have_changed() const { return values()[3] > 0; }
   std::span<const double> losses() const { return {values() + kFlags, static_cast<size_t>(ranks_)}; }
   double loss() const { return std::accumulate(losses().begin(), losses().end(), 0.0); }

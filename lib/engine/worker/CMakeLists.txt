@@ -1,5 +1,5 @@
 dtrain_module(worker
-  SOURCES arguments.cpp launch_memory.cpp launcher_channel.cpp stacks.cpp worker.cpp
+  SOURCES arguments.cpp launch_memory.cpp launcher_channel.cpp launcher_keeper.cpp stacks.cpp worker.cpp
   USES inference
   PRIVATE cpptrace::cpptrace)
 set_source_files_properties(arguments.cpp launch_memory.cpp launcher_channel.cpp stacks.cpp

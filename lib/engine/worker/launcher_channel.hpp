@@ -21,6 +21,7 @@ class LauncherChannel : public Supervisor {
   bool stop_requested() const override { return stop_signal() != 0; }
   /// By SIGUSR1.
   bool take_save_request() override;
+  std::unique_ptr<Keeper> open_keeper(int rank, bool regroup) override;
   void begin_training() override;
   void report_progress(const channel::Progress& progress) override;
 

@@ -146,7 +146,7 @@ def test_survivors_that_disagree_hand_nothing_on(box):
     job = faulty(box, checkpoint={"every_steps": 1000})
     unbroken = job.run(ranks=3, output="unbroken")
     broken = job.run(ranks=3, flags=RESTARTS, env={"FAULT": "drift 0 2 9 2 3"})
-    assert "goes back to its start" in broken.text
+    assert "from the memory of rank" not in broken.text
     assert broken.bits() == unbroken.bits()
 
 

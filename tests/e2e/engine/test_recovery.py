@@ -32,11 +32,11 @@ def test_survivors_go_on_from_memory(box, rank, backend):
 
 
 @pytest.mark.parametrize(("ranks", "shard"), [(1, "none"), (2, "optimizer"), (2, "gradients")])
-def test_state_that_died_comes_from_the_checkpoint(box, ranks, shard):
-    job = faulty(box, NOISY, parallel={"shard": shard}, checkpoint={"every_steps": 2})
+def test_state_that_died_comes_from_the_launcher(box, ranks, shard):
+    job = faulty(box, NOISY, parallel={"shard": shard}, checkpoint={"every_steps": 1000})
     unbroken = job.run(ranks=ranks, output="unbroken")
     broken = job.run(ranks=ranks, flags=RESTARTS, env={"FAULT": f"9 {ranks - 1} 7"})
-    assert re.search("No worker holds the whole state in memory.* goes back to its checkpoint", broken.text)
+    assert re.search("Going on after step [1-6], from the launcher's memory", broken.text)
     assert (broken.bits(), broken.rows()) == (unbroken.bits(), unbroken.rows())
 
 

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <memory>
+
 #include "dtrain/engine/collectives/watch.hpp"
 
 namespace dtrain::engine {
+
+class Keeper;
 
 /// The attempt has been ended from outside, or a stop has come before there was anything to save.
 class Interrupted : public std::exception {};
@@ -19,6 +23,9 @@ class Supervisor {
   virtual bool stop_requested() const = 0;
   /// Whether it has been asked to save and go on, since the last call.
   virtual bool take_save_request() = 0;
+
+  /// Null if no attempt can follow. Where workers `regroup`, it is seldom needed, and may be due less often.
+  virtual std::unique_ptr<Keeper> open_keeper(int rank, bool regroup) = 0;
 
   /// The ranks are in step, so a stop must no longer interrupt: they will agree on when to stop.
   virtual void begin_training() = 0;
