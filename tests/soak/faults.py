@@ -23,12 +23,20 @@ WORKER = """
     signal.signal(signal.SIGUSR2, fail)
     if sys.argv[1:]:
         import torch, torch.distributed as dist
+        import dtrain
         dist.init_process_group("gloo")
+        kept = {"steps": torch.zeros(8 << 20)}
+        state = dtrain.State(kept=kept)
+        assert (kept["steps"] == state.step).all() and state.step >= int(os.environ["DTRAIN_ATTEMPT"])
+        kept["steps"] += 1
+        state.commit(force=True)
     loader = subprocess.Popen(["sleep", "1000"], start_new_session=True)
     pathlib.Path(__file__).with_name(f"up-{os.getpid()}").write_text(str(loader.pid))
     while True:
         if sys.argv[1:]:
             dist.all_reduce(torch.ones(1))
+            kept["steps"] += 1
+            state.commit()
         time.sleep(0.05)
 """
 
@@ -186,10 +194,18 @@ class Soak:
             assert self.engine.checkpoints()
 
 
+def shared_mebibytes():
+    return next(
+        int(line.split()[1]) >> 10
+        for line in Path("/proc/meminfo").read_text().splitlines()
+        if "Shmem:" in line
+    )
+
+
 def main(faults=1000, seed=0):
     dice = random.Random(seed)
-    shared_memory = set(os.listdir("/dev/shm"))
-    for kind, share in (("Python", 0.7), ("PyTorch", 0.05), ("engine", 0.25)):
+    shared_memory, shared_before = set(os.listdir("/dev/shm")), shared_mebibytes()
+    for kind, share in (("Python", 0.65), ("PyTorch", 0.1), ("engine", 0.25)):
         with tempfile.TemporaryDirectory() as folder:
             soak = Soak(Path(folder), kind, dice)
             try:
@@ -197,6 +213,7 @@ def main(faults=1000, seed=0):
             finally:
                 soak.cluster.close()
     assert set(os.listdir("/dev/shm")) <= shared_memory
+    assert shared_mebibytes() < shared_before + 16, "half of one kept copy"
 
 
 if __name__ == "__main__":
