@@ -1,5 +1,10 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(dtrain VERSION 0.1.0 LANGUAGES CXX)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "dtrain needs GCC 16, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
+                      "Set CXX to a newer one, or run scripts/build, which installs its own.")
+endif()
 
 # pip builds the engine only where LibTorch is at hand, since the launcher is of use without it.
 set(engine_default ON)
@@ -15,7 +20,7 @@ option(DTRAIN_ENGINE "Build the training engine, which needs LibTorch" ${engine_
 option(DTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(DTRAIN_WERROR "Treat compiler warnings as errors" OFF)
 
-set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -28,8 +33,8 @@ set(DTRAIN_LIBEXEC_DIR ${PROJECT_BINARY_DIR}/libexec/dtrain)
 include(scripts/cmake/Modules.cmake)
 
 find_package(Threads REQUIRED)
-find_package(fmt 9 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
+find_package(fmt 12.1 REQUIRED)
+find_package(nlohmann_json 3.12 REQUIRED)
 
 add_subdirectory(lib/common)
 add_subdirectory(lib/launcher)

@@ -3,8 +3,8 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  # Toolchain. GCC 12 and glibc 2.28 are the oldest that dtrain supports, so it is built with them.
-  - gxx=12.4.0
+  # Toolchain. It builds against glibc 2.28, so that the programs run on older clusters too.
+  - gxx=16.2.0
   - sysroot_linux-64=2.28
   - cmake=4.4.4
   - ninja=1.13.2
@@ -15,7 +15,7 @@ dependencies:
   - fmt=12.1.0
   - nlohmann_json=3.12.0
   - libboost-devel=1.91.0
-  # Engine
+  # Engine. This PyTorch decides the versions of Python, NumPy and fmt.
   - python=3.13
   - pytorch=2.14.1=cpu_mkl*
   - yaml-cpp=0.8.0
@@ -30,14 +30,17 @@ dependencies:
   - pytest=9.1.1
   - pytest-xdist=3.8.0
   - numpy=2.5.4
-  - safetensors=0.7.0
   - pillow=12.3.0
-  - accelerate=1.13.0
-  - lightning=2.6.6
-  - transformers=5.9.0
   # Lint. clang-22 holds the built-in headers that clang-tidy needs.
   - clang-tools=22.1.0
   - clang-22=22.1.0
-  - ruff=0.16.9
-  - mypy=1.20.0
   - shellcheck=0.11.0
+  # For tests and lint. PyPI has newer releases of these than conda-forge.
+  - pip
+  - pip:
+      - accelerate==1.16.0
+      - lightning==2.6.6
+      - safetensors==0.8.0
+      - transformers==5.27.1
+      - mypy==2.5.0
+      - ruff==0.17.9

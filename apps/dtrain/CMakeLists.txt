@@ -1,4 +1,4 @@
-find_package(CLI11 2.5 REQUIRED)
+find_package(CLI11 2.7 REQUIRED)
 
 add_executable(dtrain cli11.cpp doctor.cpp engine_commands.cpp inspect.cpp launch.cpp logs.cpp main.cpp runs.cpp
                       status.cpp stop.cpp store.cpp)

@@ -10,7 +10,7 @@ void add_doctor(CLI::App& app) {
   app.add_subcommand("doctor", "Check that this node can run a job")->callback([] {
     const std::vector<doctor::Finding> findings = doctor::examine(os::current_environment());
     fmt::print("{}", show(findings));
-    if (std::ranges::count(findings, doctor::Finding::Verdict::kFailure, &doctor::Finding::verdict) > 0) {
+    if (std::ranges::contains(findings, doctor::Finding::Verdict::kFailure, &doctor::Finding::verdict)) {
       throw CLI::RuntimeError(1);
     }
   });

@@ -29,7 +29,7 @@ void add_commands(CLI::App& app) {
 }
 
 std::string advice_for(const std::string& word) {
-  if (word.starts_with('-') || contains(word, ".")) return "In place of `torchrun`, write `dtrain launch`.";
+  if (word.starts_with('-') || word.contains(".")) return "In place of `torchrun`, write `dtrain launch`.";
   const std::string nearest = nearest_name(word, command_names());
   return nearest.empty() ? "See `dtrain --help`." : fmt::format("Did you mean {}?", nearest);
 }

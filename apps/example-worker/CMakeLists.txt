@@ -1,5 +1,5 @@
 # Copy this folder to start a worker of your own. By itself, it builds against an installed dtrain.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(example-worker LANGUAGES CXX)
 
 add_executable(example-worker main.cpp)
@@ -9,5 +9,5 @@ else()
   dtrain_compile_options(example-worker)
   dtrain_uses_torch(example-worker)
 endif()
-target_compile_features(example-worker PRIVATE cxx_std_20)
+target_compile_features(example-worker PRIVATE cxx_std_23)
 target_link_libraries(example-worker PRIVATE dtrain::engine)

@@ -36,7 +36,7 @@ std::string nearest_name(const std::string& name, const std::vector<std::string>
   for (const std::string& candidate : candidates) {
     const std::string known = to_lower(candidate);
     size_t distance = edit_distance(wanted, known);
-    const bool overlaps = known.find(wanted) != std::string::npos || wanted.find(known) != std::string::npos;
+    const bool overlaps = known.contains(wanted) || wanted.contains(known);
     if (overlaps && std::min(wanted.size(), known.size()) > 3) distance = std::min<size_t>(distance, 2);
     if (distance < least) {
       least = distance;

@@ -1,5 +1,5 @@
 find_package(Torch 2.11 REQUIRED GLOBAL)
-find_package(Boost 1.74 CONFIG REQUIRED)
+find_package(Boost 1.91 CONFIG REQUIRED)
 find_package(cpptrace REQUIRED)
 find_package(libjpeg-turbo 3 CONFIG REQUIRED)
 find_package(PNG REQUIRED)

@@ -1,7 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/scripts/cmake/Embed.cmake)
 
-find_package(Boost 1.88 REQUIRED CONFIG)
-find_package(spdlog 1.10 REQUIRED)
+find_package(Boost 1.91 REQUIRED CONFIG)
+find_package(spdlog 1.17 REQUIRED)
 
 foreach(module os store state report rendezvous output runs job options agent cluster doctor)
   add_subdirectory(${module})

@@ -1,9 +1,6 @@
 # An install is a prefix that can be moved: bin/dtrain, libexec/dtrain/ and share/. In a wheel, that prefix is
 # the Python environment, so the `dtrain` on PATH is the program itself.
 
-if(POLICY CMP0177)
-  cmake_policy(SET CMP0177 NEW)
-endif()
 if(SKBUILD)
   set(bin ${SKBUILD_SCRIPTS_DIR})
   set(prefix ${SKBUILD_DATA_DIR})

@@ -1,9 +1,8 @@
 #include <ATen/ATen.h>
-#undef CHECK  // LibTorch's logging has one too.
-#include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <fmt/ranges.h>
 
+#include "catch.hpp"
 #include "dtrain/engine/checkpoint/checkpoints.hpp"
 #include "dtrain/engine/core/random.hpp"
 #include "dtrain/engine/logs/metrics_log.hpp"

@@ -5,10 +5,9 @@
 #include <future>
 
 #include <ATen/ATen.h>
-#undef CHECK  // LibTorch's logging has one too.
-#include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
+#include "catch.hpp"
 #include "dtrain/common/unique_fd.hpp"
 #include "dtrain/engine/collectives/group.hpp"
 

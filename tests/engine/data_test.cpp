@@ -1,8 +1,7 @@
 #include <ATen/ATen.h>
-#undef CHECK  // LibTorch's logging has one too.
-#include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
+#include "catch.hpp"
 #include "dtrain/engine/data/loader.hpp"
 
 namespace dtrain::engine {

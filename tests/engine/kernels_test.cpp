@@ -1,10 +1,10 @@
+#include "dtrain/engine/kernels/kernels.hpp"
+
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>
-#undef CHECK  // LibTorch's logging has one too.
-#include <catch2/catch_test_macros.hpp>
 
+#include "catch.hpp"
 #include "dtrain/engine/core/random.hpp"
-#include "dtrain/engine/kernels/kernels.hpp"
 
 namespace dtrain::engine {
 namespace {

@@ -7,9 +7,9 @@
 #include <csignal>
 #include <future>
 
-#undef CHECK  // LibTorch's logging has one too.
-#include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
+
+#include "catch.hpp"
 
 namespace dtrain::engine {
 namespace {

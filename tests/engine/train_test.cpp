@@ -1,7 +1,6 @@
 #include <ATen/ATen.h>
-#undef CHECK  // LibTorch's logging has one too.
-#include <catch2/catch_test_macros.hpp>
 
+#include "catch.hpp"
 #include "checkpoint_policy.hpp"
 #include "dtrain/engine/config/identity.hpp"
 #include "dtrain/engine/parallel/flat_buffers.hpp"

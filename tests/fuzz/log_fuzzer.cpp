@@ -23,8 +23,8 @@ std::optional<Report> read_in_halves(std::string_view input) try {
 void run(std::string_view input) {
   const std::optional<Report> report = read_in_halves(input);
   if (!report) return;
-  testing::require(!contains(details(*report, /*colour=*/false), "\x1b"));
-  testing::require(!contains(html_page(*report), "<script"));
+  testing::require(!details(*report, /*colour=*/false).contains("\x1b"));
+  testing::require(!html_page(*report).contains("<script"));
   testing::require(read_report(write_report(*report)).outcome == report->outcome);
 }
 

@@ -13,11 +13,9 @@ namespace dtrain {
 
 inline constexpr std::string_view kBlanks = " \t\r\n";
 
-inline constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+inline constexpr size_t kNowhere = std::string_view::npos;
 
-inline bool contains(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
+inline constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 
 /// Moves past `prefix` if the text starts with it.
 inline bool skip(std::string_view& text, std::string_view prefix) {

@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kFormat = 3;
+constexpr int kJobFormat = 3;
 constexpr std::string_view kIdentityFile = "job.json";
 constexpr std::string_view kClaimPrefix = ".claim-";
 
@@ -41,9 +41,9 @@ std::optional<Record> read_record(const fs::path& folder) {
   } catch (const nlohmann::json::exception&) {
     throw UsageError("{} is not dtrain's record of a job; choose another output", path.native());
   }
-  if (record.format > kFormat) {
+  if (record.format > kJobFormat) {
     throw UsageError("{} has format {}, and this dtrain reads {}; use a newer one", path.native(),
-                     record.format, kFormat);
+                     record.format, kJobFormat);
   }
   return record;
 }
@@ -102,11 +102,11 @@ fs::path default_output(const std::string& name, const Identity& identity) {
     }
     return fs::path("runs") / (name + "-" + checksum(text).substr(0, 10));
   };
-  fs::path today = named_in(kFormat);
+  fs::path today = named_in(kJobFormat);
   std::error_code ignored;
   if (exists(today, ignored) || !exists(today.parent_path(), ignored)) return today;
   // A folder keeps the name that it was given, also once its record has been brought up to date.
-  for (int format = kFormat - 1; format > 0; --format) {
+  for (int format = kJobFormat - 1; format > 0; --format) {
     fs::path earlier = named_in(format);
     const auto record = read_record(earlier);
     if (record && record->settings == record->expected(identity)) return earlier;
@@ -161,7 +161,7 @@ void throw_write_error(int error, const std::string& what) {
 OutputFolder::OutputFolder(fs::path folder, const Identity& identity, std::string launch, int attempt)
     : folder_(std::move(folder)) {
   const int format = check_identity(folder_, identity);
-  took_data_on_trust_ = format > 0 && format < kFormat;
+  took_data_on_trust_ = format > 0 && format < kJobFormat;
   launch = launch.empty() ? random_hex(8) : checksum(launch);
   claim_ = folder_ / fmt::format("{}{}-{}", kClaimPrefix, launch, attempt);
   std::error_code error;
@@ -171,9 +171,9 @@ OutputFolder::OutputFolder(fs::path folder, const Identity& identity, std::strin
   ::flock(lock_.get(), LOCK_EX);  // A file system without locks only loses the refusal of a second launch.
   try {
     take_over(launch, attempt);
-    if (format == kFormat) return;
+    if (format == kJobFormat) return;
     write(kIdentityFile,
-          dump_json(nlohmann::json{{"format", kFormat}, {"settings", identity.fixed()}}, 2) + '\n',
+          dump_json(nlohmann::json{{"format", kJobFormat}, {"settings", identity.fixed()}}, 2) + '\n',
           Survives::kPowerCut);
   } catch (...) {
     release();
@@ -199,7 +199,7 @@ void OutputFolder::take_over(const std::string& launch, int attempt) const {
       if (parse_number<int>(name.substr(ours.size())) > attempt) {
         throw Error("a later attempt has taken over {}", folder_.native());
       }
-    } else if (is_held(other) && name.find("revoked") == std::string::npos) {
+    } else if (is_held(other) && !name.contains("revoked")) {
       throw UsageError("{} is in use by another run; wait for it to end, or choose another output",
                        folder_.native());
     }

@@ -48,7 +48,7 @@ std::unique_ptr<Transport> connect(const Meeting& meeting, const std::string& ba
 channel::Collective describe(const Operation& operation) {
   constexpr std::array kNames = {"all_reduce", "reduce_scatter", "all_gather", "broadcast"};
   return {.group = "0",
-          .name = kNames.at(static_cast<size_t>(operation.kind)),
+          .name = kNames.at(std::to_underlying(operation.kind)),
           .sequence = operation.sequence,
           .inputs = Tree(operation.input).describe(),
           .pending = true};
@@ -70,7 +70,7 @@ ProcessGroupOptions ProcessGroupOptions::read(const Options& options, bool on_gp
 
 GroupBroken broken_by(std::string_view doing, std::string_view reason) {
   const std::string words = to_lower(reason);
-  const bool late = contains(words, "timed out") || contains(words, "timeout");
+  const bool late = words.contains("timed out") || words.contains("timeout");
   return {late ? channel::Failure::kTimedOut : channel::Failure::kLostPeer, std::nullopt, "{}: {}", doing,
           reason};
 }

@@ -139,7 +139,7 @@ std::unique_ptr<Transport> connect_shared_memory(const Meeting& meeting) {
   const std::string address = share(meeting, "segment", segment ? segment->address() : "").front();
   if (meeting.index != 0) segment = Segment::open(address, meeting.members, meeting.index);
   const auto answers = share(meeting, "mapped", segment ? "yes" : "no");
-  if (std::ranges::count(answers, "no") > 0) return nullptr;
+  if (std::ranges::contains(answers, "no")) return nullptr;
   return std::make_unique<SharedMemory>(std::move(segment), meeting);
 }
 

@@ -187,10 +187,10 @@ class TreeBuilder : public YAML::EventHandler {
 std::string unseen_cause(std::string_view text, int failed_line) {
   const std::vector<std::string_view> lines = split(text, '\n');
   for (int line = std::max(failed_line - 1, 0); line <= failed_line && line < std::ssize(lines); ++line) {
-    if (contains(lines[line].substr(0, lines[line].find_first_not_of(" \t")), "\t")) {
+    if (lines[line].substr(0, lines[line].find_first_not_of(" \t")).contains("\t")) {
       return fmt::format(". Line {} is indented with a tab; use spaces", line + 1);
     }
-    if (contains(lines[line], "\u00a0")) {
+    if (lines[line].contains("\u00a0")) {
       return fmt::format(". Line {} has a no-break space; use a plain one", line + 1);
     }
   }
@@ -251,7 +251,7 @@ const Node* Node::find(std::string_view name) const {
 
 Node parse_document(std::string_view text, const std::string& source) {
   std::string lines = nlohmann::json::accept(text) ? join_surrogates(text) : std::string(text);
-  if (!contains(text, "\n")) std::ranges::replace(lines, '\r', '\n');  // YAML allows it; the parser does not.
+  if (!text.contains("\n")) std::ranges::replace(lines, '\r', '\n');  // YAML allows it; the parser does not.
   try {
     std::istringstream stream(lines);
     YAML::Parser parser(stream);

@@ -64,7 +64,7 @@ class ImageFolder : public Dataset {
       : channels_(read_channels(options)), root_(options.path("root")) {
     if (root_.empty()) return;
     std::vector<std::string> names = list_images(root_, options);
-    std::erase_if(names, [](const std::string& name) { return name.find('/') == std::string::npos; });
+    std::erase_if(names, [](const std::string& name) { return !name.contains('/'); });
     if (names.empty()) throw UsageError("{} should hold a folder of images for each class", root_.native());
     for (const std::string& name : names) labels_[class_of(name)] = 0;
     for (const auto& entry : labels_) classes_.push_back(entry.first);

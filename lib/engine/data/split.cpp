@@ -28,9 +28,9 @@ std::optional<Image> as_image(const Tree& tree) {
 }
 
 /// The inputs or the targets of a batch. Images are written straight into their place, while still in cache.
-class Column {
+class BatchColumn {
  public:
-  Column(const Split& split, std::span<const int64_t> samples, const char* name)
+  BatchColumn(const Split& split, std::span<const int64_t> samples, const char* name)
       : split_(split), samples_(samples), name_(name) {}
 
   /// Takes the image if there is one, and otherwise the tree.
@@ -85,8 +85,8 @@ Order Split::order(int64_t epoch) const {
 
 Batch Split::load(std::span<const int64_t> samples, int64_t epoch) const {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  Column inputs(*this, samples, "input");
-  Column targets(*this, samples, "target");
+  BatchColumn inputs(*this, samples, "input");
+  BatchColumn targets(*this, samples, "target");
   for (const int64_t index : samples) {
     Sample sample = dataset->get(index);
     std::optional<Image> input = as_image(sample.input);

@@ -59,7 +59,7 @@ std::vector<Row> MetricsLog::evaluations(const OutputFolder& folder) {
   const std::string log = read_file(folder.path() / kFileName).value_or("");
   std::vector<Row> rows;
   for (const std::string_view line : split(log, '\n')) {
-    if (const auto row = contains(line, "eval") ? row_on(line) : std::nullopt) rows.push_back(*row);
+    if (const auto row = line.contains("eval") ? row_on(line) : std::nullopt) rows.push_back(*row);
   }
   return rows;
 }

@@ -35,7 +35,7 @@ Metrics::Metrics(const Task& task, const Tree& output, const Tree& target, bool 
   if (tokens && wanted.dim() > 1) names_.emplace_back("perplexity");
 }
 
-bool Metrics::has(const char* name) const { return std::ranges::count(names_, name) > 0; }
+bool Metrics::has(const char* name) const { return std::ranges::contains(names_, name); }
 
 Tensor Metrics::tally(const Tree& output, const Tree& target) const {
   const Tensor& given = output.tensor();

@@ -73,7 +73,7 @@ Objective::Source Objective::read_source(const Options& options, const std::stri
     return source;
   }
   std::vector<std::string> paths{"model", "teacher", "labels", "inputs"};
-  if (std::ranges::count(paths, source.path) > 0 || !model_) return source;
+  if (std::ranges::contains(paths, source.path) || !model_) return source;
   for (const auto& [root, name] : {std::pair(model_, "model"), std::pair(teacher_, "teacher")}) {
     if (!root) continue;
     for (const auto& item : root->named_modules(name, /*include_self=*/false)) {

@@ -47,7 +47,7 @@ void check_metrics(const Job& job, const Options& root) {
   for (const MetricUse& use : metric_uses(job, root)) {
     std::vector<std::string> names = use.stage->objective->metrics().names();
     names.insert(names.begin(), "loss");
-    if (std::ranges::count(names, use.metric) > 0) continue;
+    if (std::ranges::contains(names, use.metric)) continue;
     use.section.refuse(use.key, fmt::format("this job has no {}; its loss and data give {}", use.metric,
                                             fmt::join(names, ", ")));
   }

@@ -147,7 +147,7 @@ void Replica::track_buffers() {
 
 /// A rank that used every parameter knows the answer, so on a GPU the usual step does not wait for it.
 void Replica::resolve_unused(const Summary& summary) {
-  if (std::ranges::count(used_, false) == 0) return;
+  if (!std::ranges::contains(used_, false)) return;
   summary.await(group_);
   std::vector<std::string> unused;
   for (size_t i = 0; i < used_.size(); ++i) {

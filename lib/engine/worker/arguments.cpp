@@ -33,7 +33,7 @@ Arguments Arguments::parse(std::span<const std::string> words) {
     } else if (arguments.job.empty()) {
       if (word.starts_with('-')) throw UsageError("{}", kUsage);
       arguments.job = word;
-    } else if (predicts && (!contains(word, "=") || std::filesystem::exists(word, ignored))) {
+    } else if (predicts && (!word.contains("=") || std::filesystem::exists(word, ignored))) {
       arguments.inputs.emplace_back(word);
     } else {
       arguments.overrides.push_back(word);

@@ -18,7 +18,7 @@ std::optional<std::filesystem::path> install_probe() try {
   const auto parent = runs::state_folder("probe");
   if (!parent) throw Error("neither the home folder nor $TMPDIR can be written");
   std::filesystem::path folder = (*parent / kEmbeddedHash).lexically_normal();
-  if (folder.native().find(':') != std::string::npos) {
+  if (folder.native().contains(':')) {
     throw Error("{} has a colon, which PYTHONPATH cannot hold", folder.native());
   }
   for (const auto& [name, text] : kEmbeddedFiles) {

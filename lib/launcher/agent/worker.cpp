@@ -150,9 +150,10 @@ std::vector<pid_t> Worker::rank_processes(int signal) {
   const WorkerChannel::Peer* peer = channel_.peer();
   const std::optional<os::Process> own = os::find_process(peer != nullptr ? peer->pid : seen_.pid);
   if (!own) return seen_.pid != 0 ? std::vector{seen_.pid} : std::vector<pid_t>();
+  if (own->catches(signal)) return {own->pid};
   std::vector<pid_t> handlers;
   std::set<pid_t> covered;
-  for (const os::Process& process : own->catches(signal) ? std::vector{*own} : os::descendants(own->pid)) {
+  for (const os::Process& process : os::descendants(own->pid)) {
     if (!covered.contains(process.parent) && !process.catches(signal)) continue;
     if (!covered.contains(process.parent)) handlers.push_back(process.pid);
     covered.insert(process.pid);

@@ -17,7 +17,7 @@ constexpr size_t kHostfileBytes = 1 << 20;
 Host make_host(std::string_view name, std::optional<std::string_view> slots, std::string_view where) {
   if (name.starts_with('[') && name.ends_with(']')) name = name.substr(1, name.size() - 2);
   const auto allowed = [](unsigned char letter) {
-    return std::isalnum(letter) || std::string_view(".-_:@%").find(letter) != std::string_view::npos;
+    return std::isalnum(letter) || std::string_view(".-_:@%").contains(letter);
   };
   if (name.empty() || name.starts_with('-') || !std::ranges::all_of(name, allowed)) {
     throw UsageError("{}: '{:.80}' is not a host name", where, name);
@@ -59,14 +59,14 @@ std::vector<Host> parse_host_list(std::string_view list) {
 }
 
 std::vector<Host> parse_hostfile(std::string_view text, std::string_view file) {
-  if (text.find('\0') != std::string_view::npos) {
+  if (text.contains('\0')) {
     throw UsageError("{} is not UTF-8 text. Save it as that.", file);
   }
   skip(text, kByteOrderMark);
   std::vector<Host> hosts;
   std::map<std::string, int> first_lines;
   int number = 0;
-  for (std::string_view line : split(text, text.find('\n') == std::string_view::npos ? '\r' : '\n')) {
+  for (std::string_view line : split(text, !text.contains('\n') ? '\r' : '\n')) {
     const std::string where = fmt::format("{}:{}", file, ++number);
     line = trim(line.substr(0, line.find('#')));
     if (line.empty()) continue;

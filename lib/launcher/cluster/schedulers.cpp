@@ -90,9 +90,9 @@ bool runs_outside_steps(pid_t task) {
   for (auto above = os::find_process(::getppid()); above; above = os::find_process(above->parent)) {
     if (above->name != "slurmstepd") continue;
     const std::string title = os::command_line_of(above->pid);
-    return contains(title, ".batch]") || contains(title, ".interactive]");
+    return title.contains(".batch]") || title.contains(".interactive]");
   }
-  return contains(os::command_line_of(task), "/slurm_script");
+  return os::command_line_of(task).contains("/slurm_script");
 }
 
 /// A shell under `srun --pty` or salloc is one person's terminal. A script there runs on every node, as

@@ -51,8 +51,8 @@ std::optional<std::string> take_marked_line(std::string& text, std::string_view 
 
 /// Whether ssh says that a server hung up before it had so much as greeted, and so has started nothing.
 bool tells_of_drop(std::string_view text) {
-  return contains(text, "_exchange_identification") || contains(text, "during banner exchange") ||
-         contains(text, "Connection closed by UNKNOWN");
+  return text.contains("_exchange_identification") || text.contains("during banner exchange") ||
+         text.contains("Connection closed by UNKNOWN");
 }
 
 /// One host's ssh.

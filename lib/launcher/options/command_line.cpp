@@ -19,7 +19,7 @@ std::string with_underscores(std::string_view name) {
 
 bool looks_like_flag(std::string_view word) {
   return word.size() > 1 && word.starts_with('-') && !parse_number<double>(word) &&
-         (word.find(' ') == std::string_view::npos || word.find('=') < word.find(' '));
+         (!word.contains(' ') || word.find('=') < word.find(' '));
 }
 
 std::string advice_for(std::string_view unknown_flag) {
@@ -84,8 +84,7 @@ CommandLine::CommandLine(std::span<const std::string> words, const os::Environme
   read_variables(environment);
   for (const Flag& flag : launch_flags()) {
     const auto choices = split(flag.value, '|');
-    if (choices.size() > 1 && has(flag.name) &&
-        std::ranges::find(choices, text(flag.name)) == choices.end()) {
+    if (choices.size() > 1 && has(flag.name) && !std::ranges::contains(choices, text(flag.name))) {
       throw error(flag.name, fmt::format("choose one of {}", fmt::join(choices, ", ")));
     }
   }

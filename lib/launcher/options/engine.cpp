@@ -34,8 +34,8 @@ Libraries trace(const fs::path& engine, os::Environment environment) {
   Libraries libraries;
   if (!listing.succeeded) libraries.problem = trim(listing.output);
   for (const std::string_view line : split(listing.output, '\n')) {
-    if (line.find("not found") != std::string_view::npos) {
-      const bool missing = line.find("=>") != std::string_view::npos;
+    if (line.contains("not found")) {
+      const bool missing = line.contains("=>");
       if (libraries.problem.empty()) {
         libraries.problem = missing ? fmt::format("{} is missing", words(line).front()) : trim(line);
       }

@@ -14,7 +14,7 @@ StreamChoice read_streams(const CommandLine& line, std::string_view flag) {
   };
   constexpr unsigned kBoth = kStdout | kStderr;
   const std::string text = line.text(flag, "0");
-  if (text.find(':') == std::string::npos) return {.for_all = number(text, kBoth)};
+  if (!text.contains(':')) return {.for_all = number(text, kBoth)};
   StreamChoice choice;
   for (const std::string_view entry : split(text, ',')) {
     const auto parts = split_once(entry, ':').value_or(std::pair<std::string_view, std::string_view>());

@@ -32,7 +32,7 @@ Kind kind_of(const CommandLine& line) {
 /// Why the program cannot be what the flags say that it is; empty if it can.
 std::string obstacle_to(const Program& program, const os::Environment& environment) {
   const std::string& name = program.name;
-  if (program.kind == Kind::kExecutable || contains(name, "$")) return {};
+  if (program.kind == Kind::kExecutable || name.contains("$")) return {};
   const bool readable = ::access(name.c_str(), R_OK) == 0;
   const std::string reason = error_text();
   if (program.kind == Kind::kModule) {
@@ -40,7 +40,7 @@ std::string obstacle_to(const Program& program, const os::Environment& environme
                ? fmt::format("{} is a file, not a module's name. Drop -m.", name)
                : "";
   }
-  const bool on_path = !readable && !contains(name, "/") && os::find_program(name, environment);
+  const bool on_path = !readable && !name.contains("/") && os::find_program(name, environment);
   const bool native = on_path || (readable && fs::is_regular_file(name) &&
                                   (name.ends_with(".sh") || read_file(name, 4) == "\177ELF"));
   if (native && fs::path(name).filename().native().starts_with("python")) {

@@ -7,8 +7,7 @@
 namespace dtrain::os {
 
 std::string Endpoint::text() const {
-  return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
-                                             : fmt::format("[{}]:{}", host, port);
+  return !host.contains(':') ? fmt::format("{}:{}", host, port) : fmt::format("[{}]:{}", host, port);
 }
 
 std::optional<Endpoint> parse_endpoint(std::string_view text, std::optional<uint16_t> default_port) {
@@ -22,7 +21,7 @@ std::optional<Endpoint> parse_endpoint(std::string_view text, std::optional<uint
   }
   if (bracketed && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   const auto allowed = [](unsigned char letter) {
-    return std::isalnum(letter) || std::string_view(".-_:%").find(letter) != std::string_view::npos;
+    return std::isalnum(letter) || std::string_view(".-_:%").contains(letter);
   };
   if (!port || host.empty() || !std::ranges::all_of(host, allowed)) return std::nullopt;
   return Endpoint{std::string(host), *port};

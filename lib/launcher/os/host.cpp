@@ -33,7 +33,7 @@ std::string host_name() {
 std::filesystem::path own_executable() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
 std::optional<std::filesystem::path> find_program(const std::string& name, std::string_view path) {
-  if (name.find('/') != std::string::npos) return name;
+  if (name.contains('/')) return name;
   for (const std::string_view folder : split(path, ':')) {
     auto candidate = std::filesystem::path(folder.empty() ? "." : folder) / name;
     std::error_code ignored;

@@ -212,7 +212,7 @@ class KeeperProcess {
 
   void signal_descendants(int signal, bool strays_only) const {
     for (const Process& process : descendants(::getpid())) {
-      const bool stray = std::ranges::find(children_, process.group, &Child::pid) == children_.end();
+      const bool stray = !std::ranges::contains(children_, process.group, &Child::pid);
       if (stray || !strays_only) ::kill(process.pid, signal);
     }
   }

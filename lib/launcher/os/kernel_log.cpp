@@ -22,7 +22,7 @@ const std::vector<std::string>& KernelLog::faults() {
     std::string_view line(record.data(), size);
     line = line.substr(0, line.find('\n'));
     line.remove_prefix(line.find(';') + 1);
-    if (contains(line, "NVRM: Xid") || contains(line, "Killed process")) {
+    if (line.contains("NVRM: Xid") || line.contains("Killed process")) {
       faults_.emplace_back(line);
     }
   }

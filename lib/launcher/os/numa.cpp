@@ -1,5 +1,6 @@
 #include <functional>
 #include <map>
+#include <ranges>
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/files.hpp"
@@ -53,10 +54,7 @@ class Topology {
 std::vector<Cpus> group_by(const Cpus& cpus, const std::function<int(int)>& key) {
   std::map<int, Cpus> groups;
   for (const int cpu : cpus) groups[key(cpu)].push_back(cpu);
-  std::vector<Cpus> result;
-  result.reserve(groups.size());
-  for (auto& [_, group] : groups) result.push_back(std::move(group));
-  return result;
+  return groups | std::views::values | std::views::as_rvalue | std::ranges::to<std::vector>();
 }
 
 /// Deals whole cores out in runs; the first GPUs get what does not divide.

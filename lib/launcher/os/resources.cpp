@@ -35,7 +35,7 @@ std::vector<fs::path> groups_of(const fs::path& root, std::string_view membershi
     const auto parts = split_once(line.substr(line.find(':') + 1), ':');
     if (!parts) continue;
     const auto controllers = split(parts->first, ',');
-    const bool version_1 = std::ranges::find(controllers, controller) != controllers.end();
+    const bool version_1 = std::ranges::contains(controllers, controller);
     if (!version_1 && !controllers.empty()) continue;
     mount = root / "sys/fs/cgroup" / (version_1 ? controller : "");
     group = fs::path(parts->second).relative_path();

@@ -68,9 +68,9 @@ std::string_view signal_words(int number) {
 
 int signal_named_in(std::string_view text) {
   for (const auto& [number, name, words] : kSignals) {
-    if (!words.empty() && (contains(text, name) || contains(text, words))) return number;
+    if (!words.empty() && (text.contains(name) || text.contains(words))) return number;
   }
-  return contains(text, "Floating-point exception") ? SIGFPE : 0;
+  return text.contains("Floating-point exception") ? SIGFPE : 0;
 }
 
 }  // namespace dtrain::os

@@ -12,7 +12,7 @@ namespace {
 
 constexpr uint64_t kSegmentsKept = 3;
 constexpr double kRedrawIntervalSeconds = 10;
-constexpr size_t kLongestHeldLine = 1 << 20;
+constexpr size_t kLongestRedrawnLine = 1 << 20;
 
 }  // namespace
 
@@ -71,7 +71,7 @@ std::string RedrawThinner::feed(std::string_view text, double now) {
     returned_ = plain.size() < text.size();
     text.remove_prefix(plain.size() + (returned_ ? 1 : 0));
   }
-  if (line_.size() > kLongestHeldLine) lines += std::exchange(line_, {});
+  if (line_.size() > kLongestRedrawnLine) lines += std::exchange(line_, {});
   return lines;
 }
 

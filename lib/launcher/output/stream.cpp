@@ -21,7 +21,7 @@ constexpr int kDrainReads = 64;
 
 /// Puts the prefix before each line, and before each redraw of one.
 std::string with_prefix(std::string_view text, const std::string& prefix, bool at_line_start) {
-  const bool redraws = text.find('\r') != std::string_view::npos;
+  const bool redraws = text.contains('\r');
   std::string result;
   result.reserve(text.size() + text.size() / 4);
   for (bool due = at_line_start; !text.empty();) {
@@ -129,7 +129,7 @@ void Stream::assemble(std::string_view bytes) {
   if (unfinished_.empty()) return;
   if (unfinished_.size() > kLongestHeldLine || route_.outlet->line_is_open_for(this)) {
     show(std::exchange(unfinished_, {}));
-  } else if (!quiet_timer_.pending() && (route_.interactive || bytes.find('\r') != std::string_view::npos)) {
+  } else if (!quiet_timer_.pending() && (route_.interactive || bytes.contains('\r'))) {
     quiet_timer_.set(kQuietSeconds, [this] {
       drain();  // The quiet may be ours, if a destination held us back.
       if (!quiet_timer_.pending()) show(std::exchange(unfinished_, {}));
@@ -149,9 +149,7 @@ void Stream::filter(std::string_view lines) {
   std::string matches;
   if (lines.ends_with('\n')) lines.remove_suffix(1);
   for (const std::string_view line : split(lines, '\n')) {
-    const auto occurs = [&](const std::string& wanted) {
-      return line.find(wanted) != std::string_view::npos;
-    };
+    const auto occurs = [&](const std::string& wanted) { return line.contains(wanted); };
     if (std::ranges::any_of(route_.filters, occurs)) matches.append(route_.prefix).append(line) += '\n';
   }
   const size_t size = matches.size();

@@ -124,7 +124,7 @@ JobState Coordinator::next_state(const std::vector<const NodeRecord*>& nodes) co
   next.attempts = std::max(job_.attempts, attempts_elsewhere_) + 1;
   if (std::exchange(next.sequel, Sequel::kRestart) == Sequel::kRestart) ++next.restarts;
   next.nodes = static_cast<int>(nodes.size());
-  next.host_trains = std::ranges::count(nodes, setup_.host_node, &NodeRecord::id) > 0;
+  next.host_trains = std::ranges::contains(nodes, setup_.host_node, &NodeRecord::id);
   next.seconds = job_seconds();
   return next;
 }

@@ -5,8 +5,6 @@
 namespace dtrain::rendezvous {
 namespace {
 
-using Kind = EtcdCall::Kind;
-
 constexpr const char* kSeat = "coordinator";
 constexpr const char* kLedger = "ledger";
 constexpr const char* kEnded = "ended";
@@ -21,7 +19,7 @@ Election::Election(Outbox& out, std::string nonce, double lease_seconds)
     : out_(out), nonce_(std::move(nonce)), lease_seconds_(lease_seconds) {}
 
 void Election::call(EtcdCall call, const Callback& done, std::function<void(const EtcdReply&)> then) {
-  if (call.kind == Kind::kTransaction) call.reads = {kSeat, kLedger, kEnded};
+  if (call.kind == EtcdCall::Kind::kTransaction) call.reads = {kSeat, kLedger, kEnded};
   out_.add(std::move(call));
   awaited_.emplace_back([this, done, then = std::move(then)](const EtcdReply& reply) {
     problem_ = reply.problem;
@@ -40,13 +38,14 @@ void Election::on_reply(const EtcdReply& reply) {
 void Election::write(EtcdCall::Values conditions, EtcdCall::Values writes, double lease_seconds,
                      const Callback& done, const std::function<void(const EtcdReply&)>& then) {
   EtcdCall transaction{.conditions = std::move(conditions), .writes = std::move(writes)};
-  call({.kind = Kind::kGrant, .seconds = lease_seconds}, done, [=, this](const EtcdReply& granted) mutable {
-    transaction.lease = granted.lease;
-    call(std::move(transaction), done, [then, lease = granted.lease](EtcdReply reply) {
-      reply.lease = lease;
-      then(reply);
-    });
-  });
+  call({.kind = EtcdCall::Kind::kGrant, .seconds = lease_seconds}, done,
+       [=, this](const EtcdReply& granted) mutable {
+         transaction.lease = granted.lease;
+         call(std::move(transaction), done, [then, lease = granted.lease](EtcdReply reply) {
+           reply.lease = lease;
+           then(reply);
+         });
+       });
 }
 
 void Election::look(const Callback& done) {
@@ -78,7 +77,8 @@ void Election::advance() {
   if (!holding_) return;
   if (out_.reached(next_ledger_renewal_)) {
     next_ledger_renewal_ = out_.now + kLedgerRenewalSeconds;
-    call({.kind = Kind::kKeepAlive, .lease = ledger_lease_}, [](Result) {}, [](const EtcdReply&) {});
+    call(
+        {.kind = EtcdCall::Kind::kKeepAlive, .lease = ledger_lease_}, [](Result) {}, [](const EtcdReply&) {});
   }
   if (!out_.reached(next_renewal_)) return;
   next_renewal_ = kNever;
@@ -95,7 +95,7 @@ void Election::advance() {
 
 void Election::renew(const Callback& done) {
   const double asked = out_.now;
-  call({.kind = Kind::kKeepAlive, .lease = seat_lease_}, done, [=, this](const EtcdReply& lease) {
+  call({.kind = EtcdCall::Kind::kKeepAlive, .lease = seat_lease_}, done, [=, this](const EtcdReply& lease) {
     call({}, done, [=, this, alive = lease.succeeded](const EtcdReply&) {
       const bool vacant_or_ours = view_.seat.empty() || view_.seat == candidacy_;
       if (!holding_ || !vacant_or_ours || !unchanged_since_election()) return done(Result::kOvertaken);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 #include <utility>
 
 #include <fmt/ranges.h>
@@ -108,12 +109,7 @@ NodeRecord* Roster::find(const NodeId& id) {
   return found == nodes_.end() ? nullptr : &found->second;
 }
 
-std::vector<NodeId> Roster::ids() const {
-  std::vector<NodeId> ids;
-  ids.reserve(nodes_.size());
-  for (const auto& [id, node] : nodes_) ids.push_back(id);
-  return ids;
-}
+std::vector<NodeId> Roster::ids() const { return nodes_ | std::views::keys | std::ranges::to<std::vector>(); }
 
 std::vector<const NodeRecord*> Roster::choose(const Rules& rules) const {
   std::vector<const NodeRecord*> chosen;

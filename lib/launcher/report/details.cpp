@@ -29,7 +29,7 @@ std::string indent(std::string_view text) {
 std::string without_addresses(std::string_view stack) {
   std::string result;
   for (const std::string_view line : lines_of(stack)) {
-    result.append(contains(line, "hread 0x") ? "Thread" : line).push_back('\n');
+    result.append(line.contains("hread 0x") ? "Thread" : line).push_back('\n');
   }
   return result;
 }
@@ -65,7 +65,7 @@ std::string attempts_text(const Report& report) {
 
 std::string cause_text(const Cause& cause, const Attempt& attempt) {
   std::string text = cause.traceback;
-  if (!contains(text, cause.message)) text = fmt::format("{}\n{}", cause.message, text);
+  if (!text.contains(cause.message)) text = fmt::format("{}\n{}", cause.message, text);
   std::string evidence;
   for (const std::string& line : cause.evidence) evidence += line + '\n';
   if (cause.traceback.empty() && evidence.empty()) return "";

@@ -25,14 +25,14 @@ int fatal_signal(const RankEvidence& rank) {
   if (!rank.exit) return 0;
   const int passed_on = rank.exit->code - 128;
   if (passed_on <= 0 || os::signal_words(passed_on).empty()) return rank.exit->signal;
-  const bool reported = contains(tail_of(rank.stderr_tail, kLastWordsBytes), os::signal_words(passed_on));
+  const bool reported = tail_of(rank.stderr_tail, kLastWordsBytes).contains(os::signal_words(passed_on));
   return reported || passed_on == SIGTERM || passed_on == rank.passed_signal ? passed_on : 0;
 }
 
 void add_kernel_lines(Cause& cause, const NodeEvidence& node, bool about_gpu) {
   size_t added = 0;
   for (const std::string& line : node.kernel_lines) {
-    if (contains(line, "Xid") != about_gpu || added++ >= kKernelLines) continue;
+    if (line.contains("Xid") != about_gpu || added++ >= kKernelLines) continue;
     cause.evidence.push_back("kernel: " + shortened(trim(line), kLongestEvidenceLine));
   }
 }
@@ -69,7 +69,7 @@ std::optional<channel::Collective> collective_named_in(std::string_view line) {
   }
   const std::string_view own = line.substr(0, line.find(", but Rank"));
   collective.sequence = leading_number(after(own, "SequenceNumber=")).value_or(0) + 1;
-  if (contains(own, "TensorShape=[")) {
+  if (own.contains("TensorShape=[")) {
     collective.inputs =
         fmt::format("{}[{}]", after(own, "TensorDtypes=", ",)"), after(own, "TensorShape=[", "]"));
   }
@@ -134,7 +134,7 @@ void read_exception(Finding& finding, const channel::Exception& exception) {
   const std::string messages = fmt::format("{}\n{}", exception.message, chain_messages(exception.traceback));
   const Match match = recognise(messages);
   apply(finding, match);
-  if (match.meaning != Meaning::kNone && !contains(exception.message, match.line)) {
+  if (match.meaning != Meaning::kNone && !exception.message.contains(match.line)) {
     finding.failure->evidence.push_back("it followed " + shortened(match.line, kLongestEvidenceLine));
   }
 }
@@ -147,7 +147,7 @@ void read_abort(Finding& finding) {
   const size_t what = output.rfind("what():");
   if (what != std::string_view::npos) {
     const std::string_view said = trim(after(output.substr(what), "what():"));
-    if (match.meaning == Meaning::kNone || contains(match.line, "what():")) reason = said;
+    if (match.meaning == Meaning::kNone || match.line.contains("what():")) reason = said;
   }
   if (!reason.empty()) finding.failure->message += fmt::format(": {}", shortened(reason, kLongestMessage));
   apply(finding, match);

@@ -49,7 +49,7 @@ svg line { stroke: var(--line) } polyline { fill: none; stroke: var(--curve); st
 std::string escaped(std::string_view text) {
   std::string result;
   for (const char c : printable(text)) {
-    if (contains("<>&\"'", {&c, 1})) {
+    if (std::string_view("<>&\"'").contains({&c, 1})) {
       result += fmt::format("&#{};", static_cast<int>(c));
     } else {
       result += c;

@@ -29,7 +29,7 @@ Enum named(const std::array<std::string_view, Count>& names, const nlohmann::jso
 }  // namespace
 
 std::string_view name_of(Outcome outcome) { return kOutcomeNames.at(static_cast<size_t>(outcome)); }
-std::string_view name_of(Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); }
+std::string_view name_of(Kind kind) { return kKindNames.at(std::to_underlying(kind)); }
 
 // NOLINTBEGIN(misc-use-internal-linkage): the JSON library finds these by their argument's namespace.
 void to_json(nlohmann::json& json, Outcome outcome) { json = name_of(outcome); }

@@ -7,7 +7,7 @@
 namespace dtrain::report {
 namespace {
 
-constexpr size_t kLongestLine = 1024;
+constexpr size_t kLongestSearchedLine = 1024;
 
 uint64_t word_at(std::string_view text, size_t position) {
   uint64_t word;
@@ -18,8 +18,8 @@ uint64_t word_at(std::string_view text, size_t position) {
 size_t slot_of(uint64_t word) { return (word * 0x9E3779B97F4A7C15U) >> 48U; }
 
 std::string_view line_around(std::string_view text, size_t position) {
-  const size_t from = position - std::min(position, kLongestLine / 2);
-  text = text.substr(from, kLongestLine);
+  const size_t from = position - std::min(position, kLongestSearchedLine / 2);
+  text = text.substr(from, kLongestSearchedLine);
   return first_line(text.substr(text.rfind('\n', position - from) + 1));
 }
 

@@ -15,7 +15,7 @@
 namespace dtrain::report {
 namespace {
 
-constexpr size_t kLongestLine = 240;
+constexpr size_t kLongestShownLine = 240;
 constexpr size_t kMessageLines = 3;
 constexpr size_t kFrames = 4;
 constexpr size_t kEvidenceLines = 4;
@@ -33,7 +33,7 @@ class Screen {
   void heading(std::string_view text) { text_ += fmt::format("{}\n\n", styled(printable(text), kBold)); }
 
   void row(std::string_view label, std::string_view text, std::string_view style = "",
-           size_t longest = kLongestLine) {
+           size_t longest = kLongestShownLine) {
     if (text.empty()) return;
     text_ +=
         fmt::format("  {:<12} {}\n", label, styled(shortened(printable(first_line(text)), longest), style));
@@ -81,7 +81,7 @@ void add_evidence(Screen& screen, const Cause& cause) {
   for (const std::string& line : cause.evidence) {
     if (!line.starts_with(kOutputPrefix)) {
       if (facts.size() < kEvidenceLines) facts.emplace_back(line);
-    } else if (cause.traceback.empty() && !contains(cause.message, trim(after(line, kOutputPrefix)))) {
+    } else if (cause.traceback.empty() && !cause.message.contains(trim(after(line, kOutputPrefix)))) {
       output.emplace_back(line);
     }
   }
@@ -191,7 +191,7 @@ namespace {
 Screen summary_screen(const Report& report, bool colour) {
   Screen screen(colour);
   screen.heading("dtrain: " + outcome_text(report));
-  screen.row("Reason", report.reason, kBold, 4 * kLongestLine);  // Its remedy comes last.
+  screen.row("Reason", report.reason, kBold, 4 * kLongestShownLine);  // Its remedy comes last.
   const Attempt* failure = last_failure(report);
   if (failure && (failure == &report.attempts.back() || report.outcome == Outcome::kFailed)) {
     add_failure(screen, report, *failure);

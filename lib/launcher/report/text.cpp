@@ -15,7 +15,7 @@ namespace dtrain::report {
 namespace {
 
 constexpr size_t kRangesShown = 8;
-constexpr size_t kHostsShown = 2;
+constexpr size_t kHostsInHeadline = 2;
 constexpr size_t kLongestHeadline = 200;
 
 std::string_view deed(const Cause& cause) {
@@ -56,15 +56,15 @@ std::string subject(const Cause& cause, const std::vector<NodeEvidence>& nodes, 
     for (const RankEvidence& rank : node.ranks) {
       if (node.host.empty() || !std::ranges::binary_search(cause.ranks, rank.rank)) continue;
       ++placed;
-      if (std::ranges::find(hosts, node.host) == hosts.end()) hosts.emplace_back(node.host);
+      if (!std::ranges::contains(hosts, node.host)) hosts.emplace_back(node.host);
       if (!rank.gpu.empty()) process.push_back("GPU " + rank.gpu);
       if (rank.pid != 0) process.push_back(fmt::format("pid {}", rank.pid));
     }
   }
   std::string text = name_ranks(cause.ranks);
   if (placed < cause.ranks.size()) return text;
-  text += hosts.size() > kHostsShown ? fmt::format(" on {} hosts", hosts.size())
-                                     : fmt::format(" on {}", fmt::join(hosts, " and "));
+  text += hosts.size() > kHostsInHeadline ? fmt::format(" on {} hosts", hosts.size())
+                                          : fmt::format(" on {}", fmt::join(hosts, " and "));
   if (with_process && placed == 1 && !process.empty()) text += fmt::format(" ({})", fmt::join(process, ", "));
   return text;
 }

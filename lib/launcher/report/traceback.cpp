@@ -11,7 +11,6 @@
 namespace dtrain::report {
 namespace {
 
-constexpr auto kNone = std::string_view::npos;
 /// A traceback with more lines than this after it was handled, and the program went on.
 constexpr size_t kLinesAfterLastWords = 12;
 
@@ -25,17 +24,17 @@ size_t start_of_chain(std::string_view output, size_t header) {
     const bool linked = std::ranges::any_of(last_lines(before, 2), [](std::string_view line) {
       return links_tracebacks(without_rank_prefix(line));
     });
-    const size_t earlier = linked ? before.rfind(kTracebackHeader) : kNone;
-    if (earlier == kNone) return header;
+    const size_t earlier = linked ? before.rfind(kTracebackHeader) : kNowhere;
+    if (earlier == kNowhere) return header;
     header = earlier;
   }
 }
 
 /// Of faulthandler's dump of every thread, the one that crashed, or else the main one, which comes last.
 std::string_view main_thread(std::string_view stack) {
-  size_t begin = stack.starts_with("Fatal ") ? stack.find("Current thread 0x") : kNone;
-  if (begin == kNone) begin = stack.rfind("hread 0x");
-  if (begin == kNone) return stack;
+  size_t begin = stack.starts_with("Fatal ") ? stack.find("Current thread 0x") : kNowhere;
+  if (begin == kNowhere) begin = stack.rfind("hread 0x");
+  if (begin == kNowhere) return stack;
   stack.remove_prefix(begin);
   return stack.substr(0, stack.find("\n\n"));
 }
@@ -46,9 +45,9 @@ struct Frame {
 };
 
 std::vector<Frame> python_frames(std::string_view stack) {
-  const bool innermost_first = contains(stack, "most recent call first");
+  const bool innermost_first = stack.contains("most recent call first");
   const size_t last_of_chain = stack.rfind(fmt::format("\n{}", kTracebackHeader));
-  if (last_of_chain != kNone) stack.remove_prefix(last_of_chain);
+  if (last_of_chain != kNowhere) stack.remove_prefix(last_of_chain);
   std::vector<Frame> frames;
   for (const std::string_view line : lines_of(innermost_first ? main_thread(stack) : stack)) {
     const std::string_view path = after(line, "File \"", "\"");
@@ -57,8 +56,8 @@ std::vector<Frame> python_frames(std::string_view stack) {
     const std::string_view function = after(after(line, "\", line "), " in ");
     frames.push_back({fmt::format("{}:{}{}{}", path.substr(path.rfind('/') + 1), *number,
                                   function.empty() ? "" : " in ", function),
-                      contains(path, "-packages/") || contains(path, "/lib/python") ||
-                          contains(path, "/dtrain/probe/") || path.starts_with("<frozen")});
+                      path.contains("-packages/") || path.contains("/lib/python") ||
+                          path.contains("/dtrain/probe/") || path.starts_with("<frozen")});
   }
   if (innermost_first) std::ranges::reverse(frames);
   return frames;
@@ -74,7 +73,7 @@ bool links_tracebacks(std::string_view line) {
 bool names_exception(std::string_view line) {
   const std::string_view name = line.substr(0, line.find(':'));
   const auto in_name = [](unsigned char c) {
-    return std::isalnum(c) || std::string_view("_.<>").find(c) != kNone;
+    return std::isalnum(c) || std::string_view("_.<>").contains(c);
   };
   if (name.empty() || is_digit(name[0]) || !std::ranges::all_of(name, in_name)) return false;
   const std::string_view type = name.substr(name.rfind('.') + 1);
@@ -94,9 +93,9 @@ std::string_view without_rank_prefix(std::string_view line) {
 
 std::optional<channel::Exception> printed_exception(std::string_view output) {
   const size_t header = output.rfind(kTracebackHeader);
-  if (header == kNone) return std::nullopt;
+  if (header == kNowhere) return std::nullopt;
   const auto before = last_lines(output.substr(0, output.rfind('\n', header) + 1), 1);
-  if (!before.empty() && contains(before[0], "Exception ignored")) {
+  if (!before.empty() && before[0].contains("Exception ignored")) {
     return printed_exception(output.substr(0, before[0].data() - output.data()));
   }
   const size_t start = start_of_chain(output, header);
@@ -106,7 +105,7 @@ std::optional<channel::Exception> printed_exception(std::string_view output) {
     return in_last(line) && names_exception(without_rank_prefix(line));
   });
   if (message == lines.end()) return std::nullopt;
-  const auto speaks = [](std::string_view line) { return !contains(line, "frame #") && !trim(line).empty(); };
+  const auto speaks = [](std::string_view line) { return !line.contains("frame #") && !trim(line).empty(); };
   if (std::cmp_greater(std::count_if(message + 1, lines.end(), speaks), kLinesAfterLastWords)) {
     return std::nullopt;
   }
@@ -121,8 +120,8 @@ std::string without_probe(std::string_view stack) {
   std::string kept;
   while (!stack.empty()) {
     const size_t gap = stack.find("\n\n");
-    const std::string_view thread = stack.substr(0, gap == kNone ? kNone : gap + 2);
-    if (!contains(thread, "_dtrain_probe/witness.py") || !contains(thread, " in _serve")) kept += thread;
+    const std::string_view thread = stack.substr(0, gap == kNowhere ? kNowhere : gap + 2);
+    if (!thread.contains("_dtrain_probe/witness.py") || !thread.contains(" in _serve")) kept += thread;
     stack.remove_prefix(thread.size());
   }
   return kept;

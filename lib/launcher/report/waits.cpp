@@ -76,7 +76,7 @@ std::string plain_name(const Collective& collective) {
 
 bool is_point_to_point(const Collective& collective) {
   const std::string name = plain_name(collective);
-  return contains(name, "send") || contains(name, "recv") || name == "coalesced";
+  return name.contains("send") || name.contains("recv") || name == "coalesced";
 }
 
 /// What must be the same on every member. Scatters and all-to-alls may differ in their inputs.
@@ -416,7 +416,7 @@ class Waits {
   std::optional<Cause> unmatched_messages() const {
     const Ranks messengers = those(waiters_, [](const Finding& finding) {
       const std::string_view stack = place_of(finding);
-      return contains(stack, ", in recv\n") || contains(stack, ", in send\n") || contains(stack, ".wait()");
+      return stack.contains(", in recv\n") || stack.contains(", in send\n") || stack.contains(".wait()");
     });
     const bool all_seen =
         std::ranges::all_of(all_, [](const Finding* each) { return each->rank->sample.has_value(); });

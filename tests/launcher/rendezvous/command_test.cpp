@@ -34,7 +34,7 @@ TEST_CASE("no value crosses the wire, and a long command line takes bounded room
   words.resize(100'000, "sesame");
   const Command ours = command(words);
   const std::string line = encode(Up(Join{.command = ours}));
-  CHECK(line.find("sesame") == std::string::npos);
+  CHECK(!line.contains("sesame"));
   CHECK(line.size() < 20'000);
   words.back() = "other";
   CHECK_FALSE(ours.mismatch(command(words)).empty());

@@ -139,7 +139,7 @@ void Referee::on_action(Process& process, const NodeAction& action, const std::v
                  },
                  [&](const KillWorkers&) { ++tally_["kills"]; },
                  [&](const Say& say) {
-                   if (contains(say.text, "not all the same")) {
+                   if (say.text.contains("not all the same")) {
                      launches_[process.node().job().launch].mixed = true;
                    }
                  },
@@ -272,7 +272,7 @@ void Referee::on_exit(const Process& process, const Verdict& verdict) {
       (hosted && (hidden_within(kContactSeconds) || !process.node().update().successor))) {
     launch.lost_its_heir = true;
   }
-  if (!contains(verdict.reason, "gave up")) last_departure_ = world_->now;
+  if (!verdict.reason.contains("gave up")) last_departure_ = world_->now;
   if (!process.node().verdict() || launchers_[&process].signalled_at != kNever || launch.forked ||
       launch.lost_its_record) {
     return;
@@ -300,7 +300,7 @@ void Referee::on_exit(const Process& process, const Verdict& verdict) {
             "was ended by a broken node that joined");
   }
 
-  if (!contains(verdict.reason, "gave up") || hidden_within(setup.rules.join_timeout + kContactSeconds)) {
+  if (!verdict.reason.contains("gave up") || hidden_within(setup.rules.join_timeout + kContactSeconds)) {
     return;
   }
   const auto healthy = std::ranges::count_if(world_->processes, [&](const Process& other) {

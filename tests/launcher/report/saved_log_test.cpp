@@ -109,7 +109,7 @@ TEST_CASE("shuffled copies of an assertion are that assertion on every rank") {
       REQUIRE(cause.message.starts_with("AssertionError"));
       const bool right = cause.message == "AssertionError" + (message.empty() ? "" : ": " + message) &&
                          cause.ranks == Ranks{0, 1, 2, 3} && diagnosis.other_causes.empty() &&
-                         cause.traceback.find("line 12, in main") != std::string::npos;
+                         cause.traceback.contains("line 12, in main");
       exact += right;
     }
     // So wild a shuffle now and then leaves no copy of the message whole.

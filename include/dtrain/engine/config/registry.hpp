@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <map>
 #include <memory>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -39,9 +40,7 @@ class Registry {
 
   /// Null if the section is too wrong to build from; the mistake has then been noted.
   std::shared_ptr<Product> make(const Options& options, Context... context) const {
-    std::vector<std::string> types;
-    types.reserve(factories_.size());
-    for (const auto& entry : factories_) types.push_back(entry.first);
+    const auto types = factories_ | std::views::keys | std::ranges::to<std::vector>();
     const auto found = factories_.find(options.choice("type", kRequired, types));
     std::shared_ptr<Product> product;
     if (found == factories_.end()) {

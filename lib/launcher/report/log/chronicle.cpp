@@ -212,8 +212,8 @@ void Chronicle::read_dtrain(std::string_view text, Marked marked) {
     case Marker::kOwnSummary:
       own_summary_.emplace();
       in_own_summary_ = true;
-      own_outcome_ = contains(text, "job failed") ? Outcome::kFailed : Outcome::kStopped;
-      if (contains(text, "job succeeded")) own_outcome_ = Outcome::kSucceeded;
+      own_outcome_ = text.contains("job failed") ? Outcome::kFailed : Outcome::kStopped;
+      if (text.contains("job succeeded")) own_outcome_ = Outcome::kSucceeded;
       if (own_outcome_ == Outcome::kFailed) note_failure();
       break;
     default:
@@ -274,7 +274,7 @@ bool Chronicle::is_launchers_own(const Utterance& utterance) {
     return true;
   }
   const bool accelerate = type.ends_with("CalledProcessError") &&
-                          contains(utterance.text.traceback, "accelerate/commands/launch.py");
+                          utterance.text.traceback.contains("accelerate/commands/launch.py");
   if (accelerate && scene_.endings.empty()) {
     const int signal = os::signal_named_in(after(message, "died with"));
     ending_of(-2) = {.source = {.rank = 0},
@@ -336,7 +336,7 @@ void Chronicle::drop_handled() {
                        (utterance.form == Form::kException && utterance.source.rank >= 0);
     if (fatal) return false;
     if (!scene_.launcher_saw_failure) return end >= utterance.progress + kSomeProgress;
-    const bool from_the_top = contains(utterance.text.traceback, "in <module>");
+    const bool from_the_top = utterance.text.traceback.contains("in <module>");
     return last_exception > utterance.progress + slack ||
            (!from_the_top && end > utterance.progress + kMuchProgress + slack);
   });

@@ -11,8 +11,6 @@
 namespace dtrain::report {
 namespace {
 
-using enum Marker;
-
 /// More than this is a dump, or a piece of an error message that was too long to read at once.
 constexpr size_t kLongestOrdinaryLine = 8192;
 
@@ -22,38 +20,38 @@ struct Row {
 };
 
 constexpr auto kRows = std::to_array<Row>({
-    {kNone, "Traceback (most recent call last):\\n"},  // Quoted in JSON or a repr.
-    {kEntryTraceback, "traceback : Traceback"},
-    {kTraceback, kAnyHeader},
-    {kHarmlessTraceback, "Exception ignored "},
-    {kHarmlessTraceback, "Exception in thread "},
-    {kHarmlessTraceback, "--- Logging error ---"},
-    {kSyntaxError, "SyntaxError: "},
-    {kSyntaxError, "IndentationError: "},
-    {kCrash, "Fatal Python error: "},
-    {kCrash, "Fatal signal"},
-    {kRemark, "  what():  "},
-    {kSignalled, "Sending process # closing signal"},
-    {kKilled, "Unable to shutdown process #"},
-    {kFailed, "failed (exitcode: #) local_rank: "},
-    {kEntryHost, "host      : "},
-    {kEntryRank, "rank      : #"},
-    {kEntryExit, "exitcode  : #"},
-    {kLauncherSignalled, "death signal, shutting down workers"},
-    {kRankOfNextTraceback, "-- Process # terminated with the following error"},
-    {kRankOfNextTraceback, "[Rank #* Error Snippet]"},
-    {kSpawnedExit, "ProcessExitedException: process # terminated with"},
-    {kRayError, "RayTaskError(*pid=#"},
-    {kRankOfProcess, "pid=*) world_rank=#"},
-    {kRankOfProcess, "Setting up process group for: *[rank=#"},
-    {kNodeFailure, " CANCELLED AT * DUE TO NODE FAILURE"},
-    {kCancelled, "ON * CANCELLED AT "},
-    {kOomKill, "Detected * oom_kill event"},
-    {kOomKill, "Detected * oom-kill event"},
-    {kTasksEnded, "srun: error: *: task"},
-    {kOwnStop, "dtrain: *; stopping the workers"},
-    {kOwnRestart, "dtrain: starting attempt #"},
-    {kOwnSummary, "dtrain: job * after "},
+    {Marker::kNone, "Traceback (most recent call last):\\n"},  // Quoted in JSON or a repr.
+    {Marker::kEntryTraceback, "traceback : Traceback"},
+    {Marker::kTraceback, kAnyHeader},
+    {Marker::kHarmlessTraceback, "Exception ignored "},
+    {Marker::kHarmlessTraceback, "Exception in thread "},
+    {Marker::kHarmlessTraceback, "--- Logging error ---"},
+    {Marker::kSyntaxError, "SyntaxError: "},
+    {Marker::kSyntaxError, "IndentationError: "},
+    {Marker::kCrash, "Fatal Python error: "},
+    {Marker::kCrash, "Fatal signal"},
+    {Marker::kRemark, "  what():  "},
+    {Marker::kSignalled, "Sending process # closing signal"},
+    {Marker::kKilled, "Unable to shutdown process #"},
+    {Marker::kFailed, "failed (exitcode: #) local_rank: "},
+    {Marker::kEntryHost, "host      : "},
+    {Marker::kEntryRank, "rank      : #"},
+    {Marker::kEntryExit, "exitcode  : #"},
+    {Marker::kLauncherSignalled, "death signal, shutting down workers"},
+    {Marker::kRankOfNextTraceback, "-- Process # terminated with the following error"},
+    {Marker::kRankOfNextTraceback, "[Rank #* Error Snippet]"},
+    {Marker::kSpawnedExit, "ProcessExitedException: process # terminated with"},
+    {Marker::kRayError, "RayTaskError(*pid=#"},
+    {Marker::kRankOfProcess, "pid=*) world_rank=#"},
+    {Marker::kRankOfProcess, "Setting up process group for: *[rank=#"},
+    {Marker::kNodeFailure, " CANCELLED AT * DUE TO NODE FAILURE"},
+    {Marker::kCancelled, "ON * CANCELLED AT "},
+    {Marker::kOomKill, "Detected * oom_kill event"},
+    {Marker::kOomKill, "Detected * oom-kill event"},
+    {Marker::kTasksEnded, "srun: error: *: task"},
+    {Marker::kOwnStop, "dtrain: *; stopping the workers"},
+    {Marker::kOwnRestart, "dtrain: starting attempt #"},
+    {Marker::kOwnSummary, "dtrain: job * after "},
 });
 
 static_assert(std::ranges::all_of(kRows, PatternSet::searchable, &Row::pattern));
@@ -72,7 +70,7 @@ Marked marker_of(std::string_view line) {
 uint64_t progress_in(std::string_view line) {
   using Words = std::initializer_list<std::string_view>;
   const auto has = [&](Words words) {
-    return std::ranges::any_of(words, [&](auto word) { return contains(line, word); });
+    return std::ranges::any_of(words, [&](auto word) { return line.contains(word); });
   };
   const auto opens = [&](Words words) {
     return std::ranges::any_of(words, [&](auto word) { return line.starts_with(word); });

@@ -19,12 +19,12 @@ Cause cause_in_headline(std::string_view headline) {
   Cause cause{.ranks = ranks_named(headline), .message = std::string(headline)};
   const std::string_view opening = headline.substr(0, headline.find(": "));
   for (const auto& [kind, verb] : kHeadlineVerbs) {
-    if (!contains(opening, verb)) continue;
+    if (!opening.contains(verb)) continue;
     cause.kind = kind;
     cause.message = after(headline, verb);
     return cause;
   }
-  cause.kind = contains(opening, " exited with code 0") ? Kind::kEarlyExit : kind_in_title(opening);
+  cause.kind = opening.contains(" exited with code 0") ? Kind::kEarlyExit : kind_in_title(opening);
   if (opening.size() < headline.size()) cause.message = after(headline, ": ");
   return cause;
 }

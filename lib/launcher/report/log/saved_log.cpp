@@ -18,7 +18,6 @@
 namespace dtrain::report {
 namespace {
 
-constexpr auto kNone = std::string_view::npos;
 /// A longer line is read in parts.
 constexpr size_t kLongestLine = size_t{256} << 10;
 constexpr size_t kBlockBytes = size_t{64} << 10;
@@ -52,17 +51,17 @@ class SavedLog::Impl {
  public:
   void read(std::string_view bytes) {
     // Most logs have neither, and one search of a block is much quicker than one for each line.
-    const bool plain = bytes.find('\x1b') == kNone && bytes.find('\r') == kNone;
+    const bool plain = !bytes.contains('\x1b') && !bytes.contains('\r');
     while (!bytes.empty()) {
       const size_t end = bytes.find('\n');
-      if (end != kNone && partial_.empty() && started_) {
+      if (end != kNowhere && partial_.empty() && started_) {
         read_line(bytes.substr(0, end), plain);
       } else {
         partial_ += bytes.substr(0, end);
-        if (end == kNone && partial_.size() < kLongestLine) return;
-        read_partial(end != kNone);
+        if (end == kNowhere && partial_.size() < kLongestLine) return;
+        read_partial(end != kNowhere);
       }
-      bytes.remove_prefix(end == kNone ? bytes.size() : end + 1);
+      bytes.remove_prefix(end == kNowhere ? bytes.size() : end + 1);
     }
   }
 
@@ -86,9 +85,9 @@ class SavedLog::Impl {
 
   std::string_view without_colours(std::string_view line) {
     size_t escape = line.find('\x1b');
-    if (escape == kNone) return line;
+    if (escape == kNowhere) return line;
     scratch_.clear();
-    for (; escape != kNone; escape = line.find('\x1b')) {
+    for (; escape != kNowhere; escape = line.find('\x1b')) {
       scratch_ += line.substr(0, escape);
       line.remove_prefix(escape + std::max<size_t>(1, escape_length(line.substr(escape))));
     }
@@ -101,7 +100,7 @@ class SavedLog::Impl {
       while (line.ends_with('\r')) line.remove_suffix(1);
     }
     Source source = take_prefixes(line);
-    for (size_t redraw = plain ? kNone : line.find('\r'); redraw != kNone; redraw = line.find('\r')) {
+    for (size_t redraw = plain ? kNowhere : line.find('\r'); redraw != kNowhere; redraw = line.find('\r')) {
       if (redraw > 0) read_drawing(source, line.substr(0, redraw));
       line.remove_prefix(redraw + 1);
       source = take_prefixes(line, source);
@@ -110,7 +109,7 @@ class SavedLog::Impl {
   }
 
   void read_drawing(Source source, std::string_view text) {
-    for (size_t other = second_writer(text); other != kNone; other = second_writer(text)) {
+    for (size_t other = second_writer(text); other != kNowhere; other = second_writer(text)) {
       chronicle_.read(source, text.substr(0, other));
       text.remove_prefix(other);
       source = take_prefixes(text, source);

@@ -16,7 +16,7 @@ constexpr size_t kStreamsBetweenSweeps = 1024;
 
 bool is_stack_line(std::string_view line) {
   return line.empty() || line.starts_with("  ") || line.starts_with('#') ||
-         contains(line, "most recent call first");
+         line.contains("most recent call first");
 }
 
 }  // namespace

@@ -14,9 +14,8 @@
 namespace dtrain::report {
 namespace {
 
-constexpr auto kNone = std::string_view::npos;
 constexpr size_t kLongestText = size_t{32} << 10;
-constexpr size_t kLongestLine = 2048;
+constexpr size_t kLongestTangledLine = 2048;
 constexpr size_t kMostExceptions = 4096;
 constexpr size_t kMostRivals = 32;
 constexpr int kMostStrayLines = 200;
@@ -51,7 +50,7 @@ bool is_frame_part(std::string_view line) {
 
 size_t count_of(std::string_view text, std::string_view part) {
   size_t count = 0;
-  for (size_t at = text.find(part); at != kNone; at = text.find(part, at + part.size())) ++count;
+  for (size_t at = text.find(part); at != kNowhere; at = text.find(part, at + part.size())) ++count;
   return count;
 }
 
@@ -65,12 +64,12 @@ bool starts_exception(std::string_view line, size_t position, size_t length) {
          std::isalpha(static_cast<unsigned char>(rest[0]));
 }
 
-/// Where the next exception begins at or after `from`, or kNone.
+/// Where the next exception begins at or after `from`, or kNowhere.
 size_t next_exception(std::string_view line, size_t from, std::string_view known_type) {
-  size_t first = kNone;
+  size_t first = kNowhere;
   const auto look_for = [&](std::string_view type) {
-    size_t at = type.empty() ? kNone : line.find(type, from);
-    while (at != kNone && !starts_exception(line, at, type.size())) at = line.find(type, at + 1);
+    size_t at = type.empty() ? kNowhere : line.find(type, from);
+    while (at != kNowhere && !starts_exception(line, at, type.size())) at = line.find(type, at + 1);
     first = std::min(first, at);
   };
   look_for(known_type);
@@ -82,7 +81,7 @@ size_t next_exception(std::string_view line, size_t from, std::string_view known
 std::string_view leading_type(std::string_view line) {
   for (const std::string_view ending : {"Error", "Exception"}) {
     const size_t end = type_of(line).find(ending);
-    if (end == kNone) continue;
+    if (end == kNowhere) continue;
     const std::string_view type = line.substr(0, end + ending.size());
     if (line.substr(type.size()).starts_with(type) && names_exception(type)) return type;
   }
@@ -105,8 +104,8 @@ std::string_view unrepeated(std::string_view text, size_t copies) {
 std::string_view bare_type(std::string_view message) {
   const std::string_view word = message.substr(0, message.find_first_of(": "));
   const size_t error = word.find("Error", word.substr(0, word.find('(')).rfind('.') + 1);
-  const bool glued =
-      error != kNone && error + 5 < word.size() && !std::isupper(static_cast<unsigned char>(word[error + 5]));
+  const bool glued = error != kNowhere && error + 5 < word.size() &&
+                     !std::isupper(static_cast<unsigned char>(word[error + 5]));
   const auto* common = std::ranges::find_if(
       kCommonTypes, [&](std::string_view type) { return type.ends_with("Error") && word.starts_with(type); });
   if (common != kCommonTypes.end()) return *common;
@@ -122,21 +121,21 @@ std::string_view own_text(std::string_view message, std::string_view frames, siz
   while (skip(text, ": ") || skip(text, "    ")) ++colons;
   text = unrepeated(trim(text), colons > 1 || text.size() > 8 ? copies : 1);
   const std::string start(text.substr(0, text.find("  ")));
-  return text == ":" || contains(frames, "    " + start) || contains(frames, '\n' + start) ? "" : text;
+  return text == ":" || frames.contains("    " + start) || frames.contains('\n' + start) ? "" : text;
 }
 
 /// Whether `text` is `whole` with something glued on, and does not just go on with more digits.
 bool is_torn_copy(std::string_view text, std::string_view whole) {
   const size_t at = text.find(whole);
   return text.empty() ||
-         (at != kNone && (at + whole.size() == text.size() || !is_digit(text[at + whole.size()])));
+         (at != kNowhere && (at + whole.size() == text.size() || !is_digit(text[at + whole.size()])));
 }
 
 /// Each frame once, in the order first seen. Their source lines cannot be told apart, and are left out.
 std::string distinct_frames(std::string_view text) {
   std::string frames = std::string(kTracebackHeader) + '\n';
   std::unordered_set<std::string_view> seen;
-  for (size_t at = text.find("  File \""); at != kNone; at = text.find("  File \"", at + 1)) {
+  for (size_t at = text.find("  File \""); at != kNowhere; at = text.find("  File \"", at + 1)) {
     const std::string_view frame = first_line(text.substr(at));
     if (seen.insert(frame).second) frames.append(frame).push_back('\n');
   }
@@ -162,7 +161,7 @@ void Untangler::keep(std::string_view line) {
 }
 
 bool Untangler::read(std::string_view line) {
-  line = line.substr(0, kLongestLine);
+  line = line.substr(0, kLongestTangledLine);
   const auto headers = static_cast<int>(count_of(line, kAnyHeader));
   if (open_ == 0 && active() && headers == 0) return read_between_tracebacks(line);
   if (headers > 0) {
@@ -177,7 +176,7 @@ bool Untangler::read(std::string_view line) {
     shuffled_ = shuffled_ || open_ > 1;
     stray_lines_ = 0;
     keep(kTracebackHeader);
-    if (contains(line, "  File \"")) keep(line.substr(line.find("  File \"")));
+    if (line.contains("  File \"")) keep(line.substr(line.find("  File \"")));
     return true;
   }
   const bool belongs = read_exceptions(line) || is_frame_part(line) || links_tracebacks(line);
@@ -194,7 +193,7 @@ bool Untangler::read_between_tracebacks(std::string_view line) {
   if (shuffled_) keep(line);
   if (shuffled_ && trim(line).starts_with(": ")) return read_exceptions(line);
   // A DataLoader quotes its worker's traceback within the message, as Ray does.
-  linked_ = linked_ || links_tracebacks(line) || contains(finished_.back(), " in DataLoader worker process");
+  linked_ = linked_ || links_tracebacks(line) || finished_.back().contains(" in DataLoader worker process");
   if (trim(line).empty() || links_tracebacks(line)) {
     keep(line);
     return true;
@@ -220,25 +219,25 @@ bool Untangler::read_exceptions(std::string_view line) {
   };
   if (!shuffled_) {
     const bool found = surely_exception(line) ||
-                       (names_exception(line) && (stray_lines_ == 0 || contains(type_of(line), ".")));
+                       (names_exception(line) && (stray_lines_ == 0 || type_of(line).contains(".")));
     if (found) finish(trim(line));
-    linked_ = found && contains(line, " in DataLoader worker process");
+    linked_ = found && line.contains(" in DataLoader worker process");
     return found;
   }
   if (trim(line).starts_with(": ")) {
     const auto bare =
-        std::ranges::find_if(finished_, [](const std::string& message) { return !contains(message, ": "); });
+        std::ranges::find_if(finished_, [](const std::string& message) { return !message.contains(": "); });
     if (bare != finished_.end()) *bare = std::string(bare_type(*bare)).append(trim(line));
-    if (open_ == 0 || next_exception(line, 0, "") == kNone) return true;
+    if (open_ == 0 || next_exception(line, 0, "") == kNowhere) return true;
   }
   const std::string type(leading_type(line));
   const std::string known = type.empty() && !finished_.empty() ? std::string(bare_type(finished_[0])) : type;
   size_t begin = type.empty() ? next_exception(line, 0, known) : 0;
-  if (begin == kNone) return false;
-  while (begin != kNone) {
+  if (begin == kNowhere) return false;
+  while (begin != kNowhere) {
     const size_t name_end = begin + (begin == 0 && !type.empty() ? type.size() : 7);
-    const size_t end = open_ > 1 ? next_exception(line, name_end, known) : kNone;
-    finish(line.substr(begin, end == kNone ? kNone : end - begin));
+    const size_t end = open_ > 1 ? next_exception(line, name_end, known) : kNowhere;
+    finish(line.substr(begin, end == kNowhere ? kNowhere : end - begin));
     begin = end;
   }
   return true;
