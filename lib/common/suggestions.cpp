@@ -13,7 +13,7 @@ namespace {
 /// Two neighbouring letters that have changed places count as one edit.
 size_t edit_distance(const std::string& from, const std::string& to) {
   std::vector<size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
+  std::ranges::iota(row, 0);
   std::vector<size_t> above = row;
   for (size_t i = 1; i <= from.size(); ++i) {
     const std::vector<size_t> two_above = std::exchange(above, row);

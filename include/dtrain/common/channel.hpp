@@ -103,6 +103,11 @@ struct Interpreter {
   std::string description;  ///< How it was started. Only the probe reads it.
 };
 
+/// A Python worker has begun an import, which Imported will end.
+struct Importing {
+  static constexpr auto kType = "importing";
+};
+
 /// A Python worker has imported an installed module, other than by the loading of another.
 struct Imported {
   static constexpr auto kType = "imported";
@@ -161,8 +166,8 @@ struct Start {
   std::vector<std::string> environment;  ///< NAME=value entries to set.
 };
 
-using Up = std::variant<Hello, Exception, Progress, Waiting, Sample, Interpreter, Imported, Stepped,
-                        SpareLimit, ColdStart, SpareReady, Halted>;
+using Up = std::variant<Hello, Exception, Progress, Waiting, Sample, Interpreter, Importing, Imported,
+                        Stepped, SpareLimit, ColdStart, SpareReady, Halted>;
 using Down = std::variant<SampleRequest, Halt, Preload, Start>;
 
 /// One line, with its newline.

@@ -11,6 +11,7 @@ target_include_directories(dtrain_collectives PRIVATE . ${CMAKE_CURRENT_BINARY_D
 
 if(TARGET torch_cuda)
   target_sources(dtrain_collectives PRIVATE nccl.cpp)
+  set_source_files_properties(nccl.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # The linter needs its own command.
   target_compile_definitions(dtrain_collectives PRIVATE USE_C10D_NCCL)
 else()
   target_sources(dtrain_collectives PRIVATE no_nccl.cpp)

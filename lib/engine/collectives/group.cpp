@@ -96,7 +96,7 @@ Group::Group(const Placement& placement, const ProcessGroupOptions& options, at:
                   .index = rank_,
                   .timeout = options.timeout,
                   .watch = watch};
-  std::iota(meeting.members.begin(), meeting.members.end(), 0);
+  std::ranges::iota(meeting.members, 0);
   transport_ = connect(meeting, device.is_cuda() ? "nccl" : options.backend, placement.node);
   watch_.end();
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <numeric>
+#include <ranges>
 #include <regex>
 
 #include "dtrain/common/error.hpp"
@@ -86,7 +87,7 @@ StoredArray parse_npy(const Path& path, const Bytes& file) {
   if (fortran) std::ranges::reverse(shape);
   const Tensor values = array_after_header(path, file, header.size(), shape, type->second);
   std::vector<int64_t> backwards(shape.size());
-  std::iota(backwards.rbegin(), backwards.rend(), 0);
+  std::ranges::iota(backwards | std::views::reverse, 0);
   return {fortran ? values.permute(backwards) : values, fields[1] == ">" && values.element_size() > 1};
 }
 

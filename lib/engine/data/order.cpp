@@ -16,8 +16,7 @@ Order listed_order(std::vector<int64_t> indices) {
 Order computed_permutation(Random random, int64_t size) {
   constexpr int64_t kRounds = 8;
   constexpr int kLeastHalf = 3;  // Narrower halves mix badly.
-  const int half =
-      std::max(static_cast<int>(std::bit_width(static_cast<uint64_t>(size - 1)) + 1) / 2, kLeastHalf);
+  const int half = std::max((std::bit_width(static_cast<uint64_t>(size - 1)) + 1) / 2, kLeastHalf);
   return [key = static_cast<int64_t>(random.next()), half, size](int64_t index) {
     do {
       int64_t left = index >> half;

@@ -16,7 +16,15 @@ bool Recording::add(pid_t sender, const channel::Up& message) {
     if (!is_settled_) others_[sender] = {.interpreter = *interpreter};
     return false;
   }
-  if (const auto* imported = std::get_if<channel::Imported>(&message)) return add_import(sender, *imported);
+  if (std::holds_alternative<channel::Importing>(message)) {
+    importing_.insert(sender);
+    return !stepped_;
+  }
+  if (const auto* imported = std::get_if<channel::Imported>(&message)) {
+    importing_.erase(sender);
+    add_import(sender, *imported);
+    return !stepped_;
+  }
   if (!std::holds_alternative<channel::Stepped>(message)) return false;
   choose(sender);
   others_.clear();
@@ -24,15 +32,14 @@ bool Recording::add(pid_t sender, const channel::Up& message) {
   return true;
 }
 
-bool Recording::add_import(pid_t sender, const channel::Imported& imported) {
+void Recording::add_import(pid_t sender, const channel::Imported& imported) {
   const bool is_chosen = sender == chosen_pid_;
-  if (is_chosen ? is_cut_ : !others_.contains(sender)) return false;
+  if (is_chosen ? is_cut_ : !others_.contains(sender)) return;
   Program& program = is_chosen ? chosen_ : others_[sender];
-  if (program.imports.size() == kMostImports) return false;
+  if (program.imports.size() == kMostImports) return;
   program.imports.push_back(imported);
   program.seconds += imported.seconds;
   if (program.seconds > chosen_.seconds) choose(sender);
-  return sender == chosen_pid_;
 }
 
 void Recording::choose(pid_t sender) {

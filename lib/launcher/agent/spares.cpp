@@ -17,7 +17,7 @@ using Kind = options::Program::Kind;
 constexpr double kAfterStepSeconds = 0.2;
 /// Without a step, a start is taken to be over when it has imported nothing for this long.
 constexpr double kQuietSeconds = 3;
-/// The same for a script that has been seen to take steps.
+/// The same during an import, and for a script that has been seen to take steps.
 constexpr double kLongestStartSeconds = 60;
 /// Imports that take less are not worth loading spares anew, nor a message.
 constexpr double kNotableSeconds = 0.1;
@@ -96,7 +96,8 @@ double Spares::recorded_seconds() const {
 }
 
 void Spares::schedule_load() {
-  const double quiet = takes_steps_ ? kLongestStartSeconds : kQuietSeconds;
+  const bool is_starting = takes_steps_ || std::ranges::any_of(recordings_, &Recording::is_importing);
+  const double quiet = is_starting ? kLongestStartSeconds : kQuietSeconds;
   load_after(std::ranges::all_of(recordings_, &Recording::stepped) ? kAfterStepSeconds : quiet);
 }
 

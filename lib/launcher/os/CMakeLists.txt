@@ -7,5 +7,6 @@ dtrain_module(os
   PUBLIC Boost::headers
   PRIVATE ${CMAKE_DL_LIBS})
 dtrain_use_headers(dtrain_os PRIVATE spdlog::spdlog_header_only)
-set_source_files_properties(log.cpp PROPERTIES COMPILE_DEFINITIONS SPDLOG_FMT_EXTERNAL)
+# spdlog's thread-local objects would need glibc 2.18.
+set_source_files_properties(log.cpp PROPERTIES COMPILE_DEFINITIONS "SPDLOG_FMT_EXTERNAL;SPDLOG_NO_TLS")
 target_compile_definitions(dtrain_os PUBLIC BOOST_ASIO_SEPARATE_COMPILATION)

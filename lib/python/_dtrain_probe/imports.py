@@ -66,6 +66,7 @@ class Recorder:
         return False
 
     def begin(self, name: str) -> dict[str, Any]:
+        self._channel.send_line('{"type":"importing"}')
         now, before = self._process.Snapshot(), self._before
         stack = self._own_stack()
         for file, _, _ in stack if name == "dotenv" else ():

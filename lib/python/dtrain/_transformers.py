@@ -31,13 +31,13 @@ class _Stream:
 
     def __init__(self, trainer: Any, place: Place, resumed: dict[str, Any]) -> None:
         self.first_epoch: int = resumed.get("epoch", 0)
+        self._epoch: int = self.first_epoch
         self._place = place
         self._iterator: object = None
         self._get_batches, trainer.get_batch_samples = trainer.get_batch_samples, self._get_watched_batches
         set_epoch = getattr(place.loader, "set_epoch", None)
         if set_epoch and self.first_epoch:
             place.loader.set_epoch = lambda _: set_epoch(self._epoch)
-        self._epoch = self.first_epoch
 
     def begin(self, epoch: int) -> None:
         self._epoch = epoch

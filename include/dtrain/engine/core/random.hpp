@@ -35,7 +35,7 @@ class Random {
 
   std::vector<int64_t> permutation(int64_t size) {
     std::vector<int64_t> order(size);
-    std::iota(order.begin(), order.end(), 0);
+    std::ranges::iota(order, 0);
     for (int64_t i = size - 1; i > 0; --i) std::swap(order[i], order[below(i + 1)]);
     return order;
   }

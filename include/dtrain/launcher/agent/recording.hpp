@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "dtrain/common/channel.hpp"
@@ -21,23 +22,28 @@ class Recording {
     double seconds = 0;  ///< That the imports took.
   };
 
-  /// Returns whether the message is news of the program to load.
+  /// Returns whether the message bears on what to load, or when.
   bool add(pid_t sender, const channel::Up& message);
   /// A spare could go no further, so later imports are of no use.
   void cut(size_t imports);
-  void begin_warm_attempt() { stepped_ = false; }
+  void begin_warm_attempt() {
+    stepped_ = false;
+    importing_.clear();
+  }
 
   const Program& program() const { return chosen_; }
+  bool is_importing() const { return !importing_.empty(); }
   /// In this attempt.
   bool stepped() const { return stepped_; }
 
  private:
-  bool add_import(pid_t sender, const channel::Imported& imported);
+  void add_import(pid_t sender, const channel::Imported& imported);
   void choose(pid_t sender);
 
   Program chosen_;
   pid_t chosen_pid_ = 0;
   std::map<pid_t, Program> others_;
+  std::set<pid_t> importing_;
   bool is_settled_ = false;
   bool is_cut_ = false;
   bool stepped_ = false;
