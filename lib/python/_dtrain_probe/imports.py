@@ -94,6 +94,13 @@ class Recorder:
         self._before = self._process.Snapshot()
         self._new_files = {}
 
+    def is_from_own_code(self, error: BaseException) -> bool:
+        """A signal handler may raise while the probe is at work."""
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_code.co_filename not in self._own_files:
+            trace = trace.tb_next
+        return trace is not None
+
     def _note_own(self, file: str) -> None:
         if file not in self._own_files:
             self._own_files.add(file)
@@ -183,8 +190,10 @@ class ImportWatch:
         self._in_step = True
         try:
             return work(self._recorder)
-        except Exception:
-            self._recorder = None
+        except Exception as error:
+            recorder, self._recorder = self._recorder, None
+            if recorder.is_from_own_code(error):
+                raise
             return None
         finally:
             self._in_step = False
