@@ -30,6 +30,8 @@ WORKER = """
         assert (kept["steps"] == state.step).all() and state.step >= int(os.environ["DTRAIN_ATTEMPT"])
         kept["steps"] += 1
         state.commit(force=True)
+    # A node whose workers fail twice without any progress would be turned away as broken.
+    sys.modules["_dtrain_probe"].worker_channel.send("progress", step=1)
     loader = subprocess.Popen(["sleep", "1000"], start_new_session=True)
     pathlib.Path(__file__).with_name(f"up-{os.getpid()}").write_text(str(loader.pid))
     while True:
@@ -67,7 +69,7 @@ class Soak:
                 return None
             status = self.nodes[0].box.status()
             up = [
-                each.get("step") or (self.box.folder / f"up-{each['pid']}").exists()
+                each.get("step") if self.engine else (self.box.folder / f"up-{each['pid']}").exists()
                 for each in status["workers"]
             ]
             return (
@@ -156,7 +158,7 @@ class Soak:
 
     def footprint(self):
         proc = Path(f"/proc/{self.nodes[0].job.pid}")
-        memory = next(line for line in (proc / "status").read_text().splitlines() if "VmRSS" in line)
+        memory = next(line for line in (proc / "status").read_text().splitlines() if "RssAnon" in line)
         return int(memory.split()[1]) / 1024, len(list((proc / "fd").iterdir()))
 
     def run(self, count):
