@@ -107,7 +107,10 @@ def start_torchft(box, *program):
 
 
 def steps_a_second(launcher, way, mebibytes, kills):
-    """Net of what had to be done again, over whole periods that each hold one kill."""
+    """Net of what had to be done again, over whole periods that each hold one kill.
+
+    One more kill comes before them: the peers are told how often kills come, and dtrain learns it.
+    """
     with tempfile.TemporaryDirectory() as folder:
         box = Sandbox(Path(folder))
         program = (SCRIPTS / "keeping.py", way, mebibytes, KILL_SECONDS)
@@ -119,6 +122,9 @@ def steps_a_second(launcher, way, mebibytes, kills):
 
         latest()
         time.sleep(8)
+        if kills:
+            os.kill(latest()[1], signal.SIGKILL)
+            time.sleep(KILL_SECONDS - 2)
         first, _, begin = latest()
         for period in range(kills):
             time.sleep(max(0, begin + period * KILL_SECONDS + random.uniform(0, 4) - time.monotonic()))

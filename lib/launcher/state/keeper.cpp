@@ -35,7 +35,9 @@ void Keeper::open(const std::string& folder, const std::string& launch) {
   if (!folder.empty()) known_ = folder_.emplace(folder).commits();
 }
 
-double Keeper::restarts_per_second() const { return (attempts_ - 1) / (monotonic_seconds() - first_opened_); }
+double Keeper::restarts_per_second() const {
+  return attempts_ > 1 ? (attempts_ - 1) / (monotonic_seconds() - first_opened_) : 0;
+}
 
 std::vector<Holding> Keeper::holdings() const {
   std::map<Commit, std::set<Part>> all;

@@ -8,6 +8,7 @@
 
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/resources.hpp"
+#include "dtrain/launcher/state/pace.hpp"
 #include "folder.hpp"
 #include "transfer.hpp"
 
@@ -19,12 +20,17 @@ namespace dtrain::state {
 /// it, so a commit stays whole for as long as it is held, written or sent.
 class Keeper {
  public:
+  using Seat = std::array<int, 2>;  ///< A node's first rank, and the number of ranks.
+
   explicit Keeper(boost::asio::io_context& io) : io_(io) {}
 
   /// Throws Error. Only commits with a tag that starts with `launch` are ever written.
   void open(const std::string& folder, const std::string& launch);
   /// From the calls of open().
   double restarts_per_second() const;
+  /// What a commit took. It outlives the attempt, for a node that has the same `seat` in the next.
+  void note_timing(const Seat& seat, const Timing& timing) { timed_ = {seat, timing}; }
+  Timing timing(const Seat& seat) const { return timed_.first == seat ? timed_.second : Timing(); }
   std::vector<Holding> holdings() const;
   /// From memory, or else from the folder. Null if it is in neither.
   std::shared_ptr<Buffer> find(const Commit& commit, const Part& part) const;
@@ -74,6 +80,7 @@ class Keeper {
   std::string launch_;
   int attempts_ = 0;
   double first_opened_ = 0;
+  std::pair<Seat, Timing> timed_;
   std::multimap<Part, std::shared_ptr<Buffer>> pool_;
   std::optional<Commit> kept_;
   std::set<Commit> known_;  ///< In the folder when it was opened, or put there by this launch.

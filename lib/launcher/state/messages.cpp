@@ -6,8 +6,8 @@ namespace dtrain::state {
 
 DTRAIN_JSON(Commit, step, tag)
 DTRAIN_JSON(Holding, commit, ranks, own, shared, was_whole)
-DTRAIN_JSON(Card, host, port, secret, first_rank, workers, holdings)
 DTRAIN_JSON(Timing, step, pause_seconds, background_seconds, step_seconds, restarts_per_second)
+DTRAIN_JSON(Card, host, port, secret, first_rank, workers, holdings, timing)
 DTRAIN_JSON(Result, timing, whole, refused, digest, alike, final, wants_write, writing, written)
 
 std::string encode(const Card& card) { return to_json_line(std::variant<Card>(card)); }

@@ -20,6 +20,7 @@ struct Card {
   int first_rank = 0;
   int workers = 0;
   std::vector<Holding> holdings;
+  Timing timing;  ///< Of the last commit, if this node had the same place then. Otherwise zeros.
 };
 
 /// What a node tells the others twice in a round: when its workers have answered, and when it has mirrored.

@@ -55,12 +55,25 @@ class Session {
       for (Client& client : clients_) client.send(Opened{.error = error.what()});
       return;
     }
-    Due due{.step = kept_step() + 1, .kept = kept_step()};
+    Due due{.step = first_due_step(), .kept = kept_step()};
     while (const std::optional<Due> next = round(due)) due = *next;
   }
 
  private:
   int64_t kept_step() const { return keeper_.kept() ? keeper_.kept()->step : 0; }
+
+  Keeper::Seat seat() const { return {place_.first_rank, place_.world_size}; }
+
+  /// If the same nodes go on, what they restore is still kept and mirrored, and the pace goes on from it.
+  int64_t first_due_step() {
+    Timing timing;
+    bool is_held = kept_step() > 0;
+    for (const Card& card : cards_) {
+      include(timing, card.timing);
+      is_held = is_held && card.timing.step == kept_step();
+    }
+    return is_held ? pace_.next_step(Pace::Round::kKept, timing) : kept_step() + 1;
+  }
 
   /// Returns the folder that the workers name.
   std::string read_opens() {
@@ -87,7 +100,9 @@ class Session {
 
   void open() {
     keeper_.open(read_opens(), launch_);
-    Card own{place_.own_host, 0, "", place_.first_rank, place_.workers, keeper_.holdings()};
+    Card own{place_.own_host,       0, "", place_.first_rank, place_.workers, keeper_.holdings(),
+             keeper_.timing(seat())};
+    own.timing.restarts_per_second = keeper_.restarts_per_second();
     if (place_.nodes > 1) {
       own.port = keeper_.server().port();
       own.secret = keeper_.server().secret();
@@ -163,6 +178,7 @@ class Session {
       mirror(commit);
       all = gather(progress(all, start));
       keeper_.keep_only(commit);
+      keeper_.note_timing(seat(), all.timing);
       keeper_.say(log::Level::kDebug, fmt::format("kept the state of step {}", commit.step));
       if (all.wants_write && !all.writing && !all.final) keeper_.write_kept();
       if (keeper_.written() && keeper_.written()->name() == all.written) keeper_.settle(*keeper_.written());

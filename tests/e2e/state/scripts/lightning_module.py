@@ -42,7 +42,8 @@ common.seed()
 module = Module()
 trainer = lightning.Trainer(
     accelerator=common.DEVICE,
-    devices=int(os.environ["WORLD_SIZE"]),
+    devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+    num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
     strategy="ddp",
     max_epochs=4,
     accumulate_grad_batches=2,
