@@ -33,3 +33,4 @@ foreach(module core device kernels collectives data models losses parallel optim
   add_subdirectory(${module})
   dtrain_uses_torch(dtrain_${module})
 endforeach()
+add_subdirectory(python)

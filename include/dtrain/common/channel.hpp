@@ -29,6 +29,11 @@ inline constexpr const char* kRegroupVariable = "DTRAIN_REGROUP";
 /// For programs other than Python: the run's folder on this node, which outlives attempts. Unset without one.
 inline constexpr const char* kRunFolderVariable = "DTRAIN_RUN_FOLDER";
 
+/// For the engine: the interpreter that runs a job's Python components.
+inline constexpr const char* kPythonVariable = "DTRAIN_PYTHON";
+/// For scripts: the folder that has the engine, if there is one.
+inline constexpr const char* kEngineVariable = "DTRAIN_ENGINE";
+
 /// How to get a sample from this worker. Sent first, and again when it changes.
 struct Hello {
   static constexpr auto kType = "hello";
@@ -167,7 +172,7 @@ struct Imported {
   double seconds = 0;  ///< That it took; 0 for the standard library.
 };
 
-/// A Python worker has taken its first optimizer step.
+/// The worker has taken the attempt's first optimizer step.
 struct Stepped {
   static constexpr auto kType = "stepped";
 };

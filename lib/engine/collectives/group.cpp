@@ -19,7 +19,7 @@ c10::intrusive_ptr<c10d::Store> connect_store(const Placement& placement, std::c
   options.timeout = timeout;
   // torchrun keeps one store over restarts, with the addresses of dead workers in it.
   return c10::make_intrusive<c10d::PrefixStore>(
-      fmt::format("dtrain/{}", placement.attempt),
+      fmt::format("dtrain/{}/{}", placement.attempt, placement.round),
       c10::make_intrusive<c10d::TCPStore>(placement.store_host, options));
 }
 
@@ -112,7 +112,11 @@ void Group::disconnect() { transport_.reset(); }
 
 std::string Group::transport_name() const { return transport_ ? transport_->name() : ""; }
 
-Work Group::start(Operation operation) {
+void Group::rethrow_failure() const {
+  if (failure_) std::rethrow_exception(failure_);
+}
+
+Work Group::start(Operation operation) try {
   Work work;
   if (transport_) {
     operation.sequence = ++started_;
@@ -123,6 +127,9 @@ Work Group::start(Operation operation) {
     operation.output.copy_(operation.input);
   }
   return work;
+} catch (...) {
+  failure_ = std::current_exception();
+  throw;
 }
 
 Work Group::all_reduce(const Tensor& tensor) { return start({Operation::Kind::kAllReduce, tensor, tensor}); }
@@ -139,12 +146,15 @@ Work Group::broadcast(const Tensor& tensor, int root) {
   return start({Operation::Kind::kBroadcast, tensor, tensor, root});
 }
 
-void Group::wait(channel::Collective collective) {
+void Group::wait(channel::Collective collective) try {
   const int64_t sequence = collective.sequence;
   if (!transport_->blocks_host()) return transport_->wait(sequence);
   watch_.begin(std::move(collective));
   transport_->wait(sequence);
   watch_.end();
+} catch (...) {
+  failure_ = std::current_exception();
+  throw;
 }
 
 Work& Work::operator=(Work&& other) noexcept {

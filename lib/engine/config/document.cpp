@@ -12,6 +12,7 @@
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/json.hpp"
 #include "dtrain/common/text.hpp"
+#include "dtrain/engine/config/interpreter.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -43,7 +44,8 @@ class TreeBuilder : public YAML::EventHandler {
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
     check_tag(tag, mark);
-    add({.kind = Node::Kind::kScalar, .text = value, .line = mark.line + 1}, anchor);
+    const bool quoted = tag == "!" || tag.ends_with(":str");
+    add({.kind = Node::Kind::kScalar, .text = value, .line = mark.line + 1, .quoted = quoted}, anchor);
   }
 
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
@@ -132,7 +134,7 @@ class TreeBuilder : public YAML::EventHandler {
   }
 
   Node joined(const Node& list) const {
-    Node result{.kind = Node::Kind::kScalar, .line = list.line};
+    Node result{.kind = Node::Kind::kScalar, .line = list.line, .quoted = true};
     for (const Node& part : list.children) {
       if (part.kind != Node::Kind::kScalar) refuse(list.line, "!join takes a list of plain values");
       result.text += part.text;
@@ -247,6 +249,10 @@ Node& descend(Node& parent, const std::string& name, std::string_view key) {
 const Node* Node::find(std::string_view name) const {
   const auto found = std::ranges::find(children, name, &Node::key);
   return found == children.end() ? nullptr : &*found;
+}
+
+bool Node::uses_python() const {
+  return (key == "type" && is_python_type(text)) || std::ranges::any_of(children, &Node::uses_python);
 }
 
 Node parse_document(std::string_view text, const std::string& source) {

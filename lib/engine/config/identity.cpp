@@ -28,9 +28,14 @@ const std::vector<std::string> kIncidental = {"checkpoint",
                                               "parallel.ddp.find_unused_parameters"};
 
 /// These define the training, but a resumed run may still change them. So it may the last stage's length.
-const std::vector<std::string> kAdjustable = {
-    "train.epochs", "train.steps",          "train.eval_every",           "train.precision",
-    "train.scaler", "train.early_stopping", "parallel.ddp.exchange_dtype"};
+const std::vector<std::string> kAdjustable = {"train.epochs",
+                                              "train.steps",
+                                              "train.eval_every",
+                                              "train.precision",
+                                              "train.scaler",
+                                              "train.early_stopping",
+                                              "parallel.ddp.exchange_dtype",
+                                              "python.arguments"};
 
 Settings without(Settings settings, const std::vector<std::string>& keys) {
   std::erase_if(settings, [&](const auto& entry) { return any_covers(keys, entry.first); });

@@ -6,8 +6,10 @@
 #include <fmt/ranges.h>
 
 #include "dtrain/common/environment.hpp"
+#include "dtrain/common/json.hpp"
 #include "dtrain/common/suggestions.hpp"
 #include "dtrain/common/text.hpp"
+#include "dtrain/engine/config/interpreter.hpp"
 #include "dtrain/engine/config/job_file.hpp"
 
 namespace dtrain::engine {
@@ -30,6 +32,30 @@ std::string describe(Range range) {
 std::optional<double> parse_yaml_number(std::string text) {
   std::erase(text, '_');
   return parse_number<double>(text.starts_with('+') ? text.substr(1) : text);
+}
+
+std::optional<bool> parse_flag(std::string_view text) {
+  const std::string word = to_lower(text);
+  if (word == "true" || word == "yes" || word == "on") return true;
+  return word == "false" || word == "no" || word == "off" ? std::optional(false) : std::nullopt;
+}
+
+nlohmann::ordered_json typed_scalar(const Node& node) {
+  if (node.quoted) return node.text;
+  if (const auto flag = parse_flag(node.text)) return *flag;
+  const auto number = node.text.starts_with('_') ? std::nullopt : parse_yaml_number(node.text);
+  if (!number || !std::isfinite(*number)) return node.text;
+  if (node.text.find_first_of(".eE") != std::string::npos) return *number;
+  return parse_number<int64_t>(node.text).value_or(static_cast<int64_t>(std::clamp(*number, -9e18, 9e18)));
+}
+
+nlohmann::ordered_json typed(const Node& node) {
+  if (node.kind == Node::Kind::kNull) return nullptr;
+  if (node.kind == Node::Kind::kScalar) return typed_scalar(node);
+  const bool is_list = node.kind == Node::Kind::kList;
+  auto json = is_list ? nlohmann::ordered_json::array() : nlohmann::ordered_json::object();
+  for (const Node& child : node.children) (is_list ? json.emplace_back() : json[child.key]) = typed(child);
+  return json;
 }
 
 double harmless(Range range) { return std::clamp(1.0, range.low, range.high); }
@@ -112,14 +138,13 @@ bool Options::flag(const std::string& key, bool fallback) const {
   ask(key, false);
   const Node* node = node_ != nullptr ? node_->find(key) : nullptr;
   if (node == nullptr) return fallback;
-  const std::string word = to_lower(node->text);
-  const bool value = word == "true" || word == "yes" || word == "on";
-  if (!value && word != "false" && word != "no" && word != "off") {
+  const std::optional<bool> value = parse_flag(node->text);
+  if (!value) {
     refuse(key, fmt::format("expected true or false, not {}", describe(*node)));
     return fallback;
   }
-  if (value != fallback) identify(key, fmt::to_string(value));
-  return value;
+  if (*value != fallback) identify(key, fmt::to_string(*value));
+  return *value;
 }
 
 int64_t Options::integer(const std::string& key, std::optional<int64_t> fallback, Range range) const {
@@ -215,6 +240,20 @@ Options::Pair Options::pair_with_nulls(const std::string& key, Range range) cons
   return sides;
 }
 
+std::string Options::arguments(const std::vector<std::string>& reserved) const {
+  auto json = nlohmann::ordered_json::object();
+  for (const Node& entry : node_ != nullptr ? std::span(node_->children) : std::span<const Node>()) {
+    if (std::ranges::contains(reserved, entry.key)) continue;
+    ask(entry.key, /*required=*/false);
+    json[entry.key] = typed(entry);
+  }
+  return dump_json(json);
+}
+
+std::string Options::argument(const std::string& key) const {
+  return has(key) ? dump_json(typed(*ask(key, /*required=*/false))) : "null";
+}
+
 Options Options::section(const std::string& key) const {
   return {*file_, ask(key, false), name(key), line_of(key)};
 }
@@ -236,6 +275,8 @@ void Options::refuse(const std::string& key, const std::string& reason) const {
 bool Options::attempt(const std::function<void()>& work) const try {
   work();
   return true;
+} catch (const PythonError&) {
+  throw;
 } catch (const std::exception& error) {
   const std::string message = error.what();
   refuse("", message.substr(0, message.find('\n')));  // LibTorch appends a stack.

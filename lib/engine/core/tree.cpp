@@ -1,6 +1,7 @@
 #include "dtrain/engine/core/tree.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include <ATen/ops/stack.h>
 #include <fmt/ranges.h>
@@ -74,14 +75,28 @@ const Tree& Tree::operator[](const std::string& key) const {
 
 Tree Tree::transform(const std::function<Tensor(const Tensor&)>& function) const {
   if (is_tensor()) return function(tensor());
-  if (is_list()) {
-    List items;
-    for (const Tree& item : list()) items.push_back(item.transform(function));
-    return items;
+  Tree result = is_list() ? Tree(List()) : Tree(Map());
+  result.form_ = form_;
+  if (auto* items = std::get_if<List>(&result.value_)) {
+    for (const Tree& item : list()) items->push_back(item.transform(function));
+  } else {
+    for (const auto& [key, value] : map()) std::get<Map>(result.value_)[key] = value.transform(function);
   }
-  Map entries;
-  for (const auto& [key, value] : map()) entries[key] = value.transform(function);
-  return entries;
+  return result;
+}
+
+const Tree& Tree::main_part() const {
+  if (!form_) return *this;
+  const auto is_scores = [](const Tree& part) { return part.is_tensor() && part.tensor().dim() > 0; };
+  if (is_list()) {
+    const auto first = std::ranges::find_if(list(), is_scores);
+    return first != list().end() ? *first : *this;
+  }
+  for (const char* key : {"logits", "out", "output"}) {
+    if (map().contains(key)) return map().at(key);
+  }
+  auto tensors = map() | std::views::values | std::views::filter(is_scores);
+  return std::ranges::distance(tensors) == 1 ? tensors.front() : *this;
 }
 
 std::vector<Tensor> Tree::leaves() const {

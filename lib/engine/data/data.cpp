@@ -51,6 +51,11 @@ void hold_out(const Options& options, Split& train, Split& held) {
   train.size -= count;
 }
 
+void add_pipeline(Split& split, const Options& options, const Options& training) {
+  if (interpreter() == nullptr || !split.dataset) return;
+  options.attempt([&] { interpreter()->add_pipeline(split, options, training); });
+}
+
 std::string value_changes(const Split& split) {
   std::string text;
   for (const auto& transform : split.transforms) {
@@ -112,9 +117,12 @@ Data Data::read(const Options& options, int64_t seed, bool channels_last, Parts 
             .drop_last = train.flag("drop_last", false),
             .prefetch = static_cast<int>(options.integer("prefetch", 2, {1, 64}))};
   if (options.has("threads")) data.threads = options.integer("threads", kRequired, {0, 256});
-  const bool held_out = options.has("eval") && section(options, "eval").has("split");
+  // A Python data set may have an argument of that name.
+  const bool held_out = options.has("eval") && section(options, "eval").has("split") &&
+                        !is_python_type(section(options, "eval").peek("type"));
   read_transforms(train, data.train);
   parts.train || (parts.eval && held_out) ? read_samples(train, data.train) : train.abandon();
+  add_pipeline(data.train, train, train);
 
   for (const auto& [part, split, opens] :
        {std::tuple("eval", &data.eval, parts.eval), std::tuple("test", &data.test, parts.test)}) {
@@ -128,6 +136,7 @@ Data Data::read(const Options& options, int64_t seed, bool channels_last, Parts 
     } else {
       read_samples(scored, **split);
     }
+    add_pipeline(**split, scored, train);
   }
 
   data.classes = options.texts("classes");
@@ -145,6 +154,12 @@ void Data::use_classes(const Options& options, std::vector<std::string> names) {
     section(options, part).attempt([&dataset = *(*split)->dataset, this] {
       dataset.number_classes(classes);
     });
+  }
+}
+
+void Data::start_pipelines(int loading_threads) const {
+  for (const Split* split : {&train, eval ? &*eval : nullptr, test ? &*test : nullptr}) {
+    if (split != nullptr && split->pipeline) split->pipeline->start(loading_threads);
   }
 }
 

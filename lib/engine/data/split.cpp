@@ -84,11 +84,18 @@ Order Split::order(int64_t epoch) const {
 }
 
 Batch Split::load(std::span<const int64_t> samples, int64_t epoch) const {
+  std::vector<Sample> piped;
+  if (pipeline) {
+    const auto seed_of = [&](int64_t sample) { return Random(Purpose::kUser, {seed, epoch, sample}).next(); };
+    piped =
+        pipeline->load(samples, samples | std::views::transform(seed_of) | std::ranges::to<std::vector>());
+    if (pipeline->collates()) return {piped.front().input, piped.front().target, std::ssize(samples)};
+  }
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   BatchColumn inputs(*this, samples, "input");
   BatchColumn targets(*this, samples, "target");
-  for (const int64_t index : samples) {
-    Sample sample = dataset->get(index);
+  for (const auto [place, index] : std::views::enumerate(samples)) {
+    Sample sample = pipeline ? piped[place] : dataset->get(index);
     std::optional<Image> input = as_image(sample.input);
     std::optional<Image> target = as_image(sample.target);
     if (!transforms.empty()) {

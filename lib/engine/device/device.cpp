@@ -68,6 +68,7 @@ std::optional<std::string> unrepeatable_operation(std::string_view message) {
 }
 
 void seed_device(at::Device device, uint64_t seed) {
+  if (!device.is_cpu()) seed_device(at::kCPU, seed);  // A model may draw there too, as for dropping layers.
   at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());
   generator.set_current_seed(seed);

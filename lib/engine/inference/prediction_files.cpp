@@ -67,6 +67,17 @@ Json nested(const Tensor& values) {
   return list;
 }
 
+Json nested(const Tree& tree) {
+  if (tree.is_tensor()) return nested(tree.tensor());
+  Json parts = tree.is_list() ? Json::array() : Json::object();
+  if (tree.is_list()) {
+    for (const Tree& item : tree.list()) parts.push_back(nested(item));
+  } else {
+    for (const auto& [key, value] : tree.map()) parts[key] = nested(value);
+  }
+  return parts;
+}
+
 class JsonLines : public PredictionWriter {
  public:
   JsonLines(const fs::path& path, std::vector<std::string> classes)
@@ -75,8 +86,10 @@ class JsonLines : public PredictionWriter {
   bool write(const Prediction& prediction) override {
     Json line{{"input", prediction.file.native()}};
     if (prediction.row) line["index"] = *prediction.row;
-    const Tensor& output = prediction.output;
-    if (prediction.task.kind == Task::Kind::kBinary) {
+    const Tensor output = prediction.output.is_tensor() ? prediction.output.tensor() : Tensor();
+    if (!output.defined()) {
+      line["output"] = nested(prediction.output);
+    } else if (prediction.task.kind == Task::Kind::kBinary) {
       line.update(binary(output.numel() == 1 ? output.reshape({}) : output));
     } else if (prediction.task.kind != Task::Kind::kClasses) {
       line["output"] = nested(output);
@@ -129,7 +142,7 @@ class NpyArray : public PredictionWriter {
   NpyArray(const fs::path& path, int64_t count) : destination_(path), count_(count) {}
 
   bool write(const Prediction& prediction) override {
-    const Tensor output = prediction.output.contiguous();
+    const Tensor output = prediction.output.tensor().contiguous();
     if (!shape_) write_header(output.sizes().vec());
     if (output.sizes() != *shape_) {
       throw UsageError(
@@ -179,7 +192,7 @@ class PngFolder : public PredictionWriter {
  private:
   /// Labels as they are, and anything else from [0, 1].
   Tensor pixels_of(const Prediction& prediction) const {
-    const Tensor& output = prediction.output;
+    const Tensor& output = prediction.output.tensor();
     const Task& task = prediction.task;
     const bool labels = task.kind == Task::Kind::kClasses;
     const bool fits = output.dim() == 3 && (labels ? output.size(*task.class_axis - 1) <= 256

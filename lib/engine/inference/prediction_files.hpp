@@ -11,7 +11,7 @@ struct Prediction {
   std::filesystem::path file;        ///< The input that holds it.
   std::optional<int64_t> row;        ///< Its place there, if that is an array.
   std::filesystem::path short_name;  ///< The file's path below the folder that was given.
-  Tensor output;                     ///< On the host, without the batch's axis.
+  Tree output;                       ///< On the host, without the batch's axis.
   Task task;                         ///< Its class axis counts the batch's.
 };
 

@@ -14,8 +14,7 @@ std::shared_ptr<Model> read_teacher(const TrainedModel& trained) {
   if (!trained.root.has("teacher")) return nullptr;
   const Options options = trained.root.section("teacher");
   auto teacher = build_model(options, trained.seed);
-  load_weights(options, teacher);
-  if (teacher) teacher->eval();
+  load_teacher(options, teacher);
   return teacher;
 }
 
@@ -51,6 +50,7 @@ std::optional<Score> score_weights(const JobSource& source, const std::filesyste
     options.refuse("", "there is nothing to score on; add data.test or data.eval");
   }
   const Data data = trained.read_data({.train = false, .eval = !tests, .test = tests});
+  data.start_pipelines(trained.train.threads(data));
   const std::shared_ptr<Model> teacher = read_teacher(trained);
   const auto objective = std::make_shared<Objective>(trained.loss_parent(), trained.model, teacher);
   trained.file->check();
@@ -58,7 +58,7 @@ std::optional<Score> score_weights(const JobSource& source, const std::filesyste
   const std::string part = tests ? "test" : "eval";
   const Split& split = tests ? *data.test : *data.eval;
   if (split.dataset == data.train.dataset) trained.confirm_held_out(data);
-  objective->fit(split.first(2), split.dataset->is_token_sequence());
+  fit_objective(*objective, split);
   try_samples(*objective, split, options.where(part));
 
   const TrainOptions& train = trained.train;

@@ -5,6 +5,7 @@
 namespace dtrain::engine {
 namespace {
 
+constexpr int64_t kPadding = -100;
 constexpr int64_t kNoLabel = std::numeric_limits<int64_t>::min();
 
 /// Broadcasting would hide a mistake, so shapes must agree, but for a column against a flat list.
@@ -31,11 +32,13 @@ Tensor cross_entropy(const Operands& operands, const Tensor& target,
   const bool soft = target.is_floating_point();
   TORCH_CHECK(!soft || target.dim() != scores.dim() - 1,
               "class labels must be whole numbers; save them as int64");
-  TORCH_CHECK(!soft || !task.ignored_label, "ignore_index needs labels that are whole numbers");
+  TORCH_CHECK(!soft || task.ignored_label.value_or(kPadding) == kPadding,
+              "ignore_index needs labels that are whole numbers");
   try {
     // LibTorch takes no other ignore_index with probabilities for labels.
     return at::cross_entropy_loss(task.arrange_scores(scores), task.arrange_target(target, scores), weights,
-                                  reduction, soft ? -100 : task.ignored_label.value_or(kNoLabel), smoothing);
+                                  reduction, soft ? kPadding : task.ignored_label.value_or(kNoLabel),
+                                  smoothing);
   } catch (const c10::IndexError& error) {
     throw UsageError("a label does not fit the model's {} classes, which count from 0: {}",
                      scores.size(*task.class_axis), error.what_without_backtrace());
@@ -71,6 +74,7 @@ class CrossEntropy : public Loss {
   }
 
   Task task() const override { return task_; }
+  void expect_padding() override { task_.ignored_label = task_.ignored_label.value_or(kPadding); }
 
  private:
   bool uneven(const Tensor& labels) const {

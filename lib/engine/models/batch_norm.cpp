@@ -60,7 +60,9 @@ Tensor BatchNorm::normalise(const Tensor& input, bool rectify) {
   const bool measures = !tracks || (is_training() && count > 1);
   Tensor output;
   if (is_training() && pool_) {
-    output = normalise_across_ranks(input);
+    const auto pooled = normalise_across_ranks(input, weight_, bias_, settings_.eps, pool_);
+    track(pooled.mean, pooled.unbiased_variance);
+    output = pooled.output;
   } else if (auto fast = measures ? kernels::batch_norm2d(input, weight_, bias_, settings_.eps, rectify)
                                   : std::nullopt) {
     track(fast->mean, fast->variance * (static_cast<double>(count) / static_cast<double>(count - 1)));
@@ -88,26 +90,28 @@ void BatchNorm::track(const Tensor& mean, const Tensor& unbiased_variance) {
   settings_.momentum ? move_by(*settings_.momentum) : move_by(batches_.reciprocal());
 }
 
-Tensor BatchNorm::normalise_across_ranks(const Tensor& input) {
+PooledNormalisation normalise_across_ranks(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                                           double eps, const std::shared_ptr<StatisticsPool>& pool) {
   std::vector<int64_t> others(input.dim() - 1);
   std::iota(others.begin() + 1, others.end(), 2);
   const Tensor values = input.to(at::kFloat);
   auto [own_variance, own_mean] =
       at::var_mean(values, others, /*correction=*/at::Scalar(0), /*keepdim=*/true);
   own_mean = own_mean.to(at::kDouble);  // Second moments cancel badly in floats.
-  const int64_t own_count = pool_->standing_in ? 0 : input.numel() / settings_.features;
+  const int64_t own_count = pool->standing_in ? 0 : input.numel() / input.size(1);
   const Tensor sums = SumOverRanks::apply(
-      at::stack({at::ones_like(own_mean), own_mean, own_variance + own_mean.square()}) * own_count, pool_);
+      at::stack({at::ones_like(own_mean), own_mean, own_variance + own_mean.square()}) * own_count, pool);
 
   const Tensor count = sums[0].detach();
   const Tensor mean = sums[1] / count;
   const Tensor variance = (sums[2] / count - mean.square()).clamp_min(0);
   const Tensor unbiased = variance * count / (count - 1).clamp_min(1);
-  track(mean.flatten().to(at::kFloat), unbiased.flatten().to(at::kFloat));
   const Tensor centred = values - mean.to(at::kFloat);
-  const Tensor scale = (variance + settings_.eps).rsqrt().to(at::kFloat);
-  if (!settings_.affine) return (centred * scale).to(input.scalar_type());
-  return at::addcmul(bias_.view_as(scale), centred, scale * weight_.view_as(scale)).to(input.scalar_type());
+  const Tensor scale = (variance + eps).rsqrt().to(at::kFloat);
+  const Tensor factor = weight.defined() ? scale * weight.view_as(scale) : scale;
+  const Tensor output = bias.defined() ? at::addcmul(bias.view_as(scale), centred, factor) : centred * factor;
+  return {output.to(input.scalar_type()), mean.detach().flatten().to(at::kFloat),
+          unbiased.detach().flatten().to(at::kFloat)};
 }
 
 }  // namespace dtrain::engine

@@ -12,13 +12,52 @@
 
 namespace dtrain::engine {
 
+namespace {
+
+/// A later layer may work in place.
+Tree copy_of(const Tree& tree) {
+  return tree.transform([](const Tensor& leaf) { return leaf.clone(); });
+}
+
+}  // namespace
+
 Tree Model::operator()(const Tree& input) {
-  if (!tap_) return forward(input);
-  const auto copy = [](const Tensor& leaf) { return leaf.clone(); };  // A later layer may work in place.
-  tap_->input = input.transform(copy);
+  enter(input);
   Tree output = forward(input);
-  tap_->output = output.transform(copy);
+  leave(output);
   return output;
+}
+
+void Model::enter(const Tree& input) {
+  if (hooks_.before) hooks_.before();
+  if (tap_) tap_->input = copy_of(input);
+}
+
+void Model::leave(const Tree& output) {
+  if (tap_) tap_->output = copy_of(output);
+  if (hooks_.after) hooks_.after(output);
+}
+
+Model::Tap& Model::tap() {
+  start_reporting();
+  return tap_ ? *tap_ : tap_.emplace();
+}
+
+void Model::set_hooks(Hooks hooks) {
+  if (hooks.before) start_reporting();
+  hooks_ = std::move(hooks);
+}
+
+void Model::place(at::Device device, bool channels_last, bool with_parameters) {
+  for (const Tensor& buffer : buffers()) buffer.set_data(buffer.to(device));
+  if (!with_parameters) return;
+  to(device);
+  for (const Tensor& parameter : parameters()) {
+    const bool interleaved = channels_last && parameter.dim() == 4;
+    parameter.set_data(
+        parameter.detach().to(parameter.options(), /*non_blocking=*/false, /*copy=*/true,
+                              interleaved ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous));
+  }
 }
 
 bool Model::takes_tokens() const {

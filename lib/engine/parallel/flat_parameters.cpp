@@ -4,6 +4,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "dtrain/common/error.hpp"
 #include "dtrain/engine/core/rounding.hpp"
 
 namespace dtrain::engine {
@@ -46,6 +47,14 @@ void FlatParameters::close_bucket(Bucket& bucket, int shard) {
     const int64_t size = within(entry.whole.begin + entry.whole.size) - begin;
     entry.mine = {bucket.mine.begin + begin, size};
     entry.owned = {bucket.owned.begin + begin, size};
+  }
+}
+
+void FlatParameters::require_in_place() const {
+  for (const Entry& entry : entries_) {
+    if (entry.tensor.storage().is_alias_of(values_.storage())) continue;
+    throw UsageError("the model has replaced the data of {}, so it cannot be trained. Change it in place",
+                     entry.name);
   }
 }
 

@@ -112,6 +112,11 @@ void Gradients::send(size_t index) {
   if (!sum.is_same(place)) bucket.summed = std::move(sum);
 }
 
+void Gradients::discard() {
+  store_held();
+  used_.assign(used_.size(), false);
+}
+
 std::vector<bool> Gradients::flush() {
   while (sent_ < buckets_.size()) send(sent_++);
   sent_ = 0;

@@ -82,7 +82,7 @@ Attempt::Origin Attempt::from_outside() {
   return {hand_over(std::move(found).value_or(TensorFile()), 0, device_, group_), saved};
 }
 
-bool Attempt::run() {
+bool Attempt::run() try {
   Loader loader(job_.data.train, loop_->settings().loading, job_.steps());
   loop_->run(loader);
   recorder_.wait();
@@ -90,6 +90,9 @@ bool Attempt::run() {
   finished ? finish() : recorder_.messages().stopped(loop_->state().step);
   group_.close();
   return finished;
+} catch (const PythonError&) {
+  group_.rethrow_failure();
+  throw;
 }
 
 void Attempt::finish() {
@@ -101,6 +104,7 @@ void Attempt::finish() {
   if (!job_.checkpoint.best.empty() && state.kept.best.metrics.empty()) {
     recorder_.messages().no_best_weights();
   }
+  outcome_ = {state.step, result};
   recorder_.messages().finished(state.step, stopped_early(state, job_), result, group_.size());
 }
 

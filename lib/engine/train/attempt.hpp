@@ -1,11 +1,12 @@
 #pragma once
 
+#include "dtrain/engine/train/training.hpp"
 #include "loop.hpp"
 
 namespace dtrain::engine {
 
 /// One process group's share of the training: it agrees on the job and on a state, and trains from there.
-/// Any call but the last three may throw GroupBroken or Interrupted.
+/// Any call but the last four may throw GroupBroken or Interrupted.
 class Attempt {
  public:
   /// Waits for all the ranks.
@@ -18,6 +19,7 @@ class Attempt {
   /// Returns whether the job has finished. Otherwise it was asked to stop, and has saved.
   bool run();
 
+  const Outcome& outcome() const { return outcome_; }
   void disconnect() { group_.disconnect(); }
   bool joined() const { return loop_.has_value(); }
   /// The state as of the last finished step, of a job that is not sharded.
@@ -42,6 +44,7 @@ class Attempt {
   Group group_;
   std::unique_ptr<Keeper> keeper_;
   std::optional<Loop> loop_;
+  Outcome outcome_;
 };
 
 }  // namespace dtrain::engine

@@ -26,6 +26,7 @@ std::optional<Evaluation> evaluate(Trainable& trainable, const Split& split, Loa
   for (int64_t step = 0; step < batching.steps() && !give_up(); ++step) {
     const Batch batch = loader.batches(step).front();
     if (batch.samples == 0) continue;
+    seed_device(loading.device, Random(Purpose::kForward, {split.seed, step, loading.rank}).next());
     const Objective::Result result = trainable.forward(batch);
     sums.add_(result.sums);
     const auto uneven = trainable.counts(batch);
@@ -45,6 +46,10 @@ std::optional<Evaluation> evaluate(Trainable& trainable, const Split& split, Loa
   // Outputs that are not numbers would still have a largest, and so an accuracy.
   if (!std::isnan(evaluation.metric("loss"))) metrics.conclude(total + kTallies, evaluation);
   return evaluation;
+}
+
+void fit_objective(Objective& objective, const Split& split) {
+  objective.fit(split.first(2), {split.dataset->is_token_sequence(), split.dataset->may_pad()});
 }
 
 void try_samples(const Objective& objective, const Split& split, const std::string& where) {

@@ -34,12 +34,11 @@ Settings read_models(Job& job, const Options& root) {
   Settings weights;
   if (root.has("teacher")) {
     job.teacher = build_model(root.section("teacher"), job.seed);
-    weights["teacher.weights"] = load_weights(root.section("teacher"), job.teacher);
-    if (job.teacher) job.teacher->eval();
+    weights["teacher.weights"] = load_teacher(root.section("teacher"), job.teacher);
   }
   const Options model = root.section("model");
   job.model = build_model(model, job.seed);
-  if (model.has("weights")) weights["model.weights"] = load_weights(model, job.model);
+  if (has_weights(model)) weights["model.weights"] = load_weights(model, job.model);
   if (job.model && job.model->takes_tokens()) job.data.expect_tokens();
   return weights;
 }
@@ -65,7 +64,8 @@ Job Job::load(const JobSource& source) {
   job.parallel = ParallelOptions::read(root.section("parallel"), job.train.on_gpu);
   job.checkpoint = CheckpointOptions::read(root.section("checkpoint"));
   job.data = Data::read(root.section("data"), job.seed, job.train.channels_last, {});
-  const Settings weights = read_models(job, root);
+  job.data.start_pipelines(job.train.threads(job.data));  // Before the model, which they need no copy of.
+  Settings checksums = read_models(job, root);
   read_stages(job, root);
   check_combinations(job, root);
   if (root.has("output")) job.output = root.path("output");
@@ -73,7 +73,8 @@ Job Job::load(const JobSource& source) {
 
   try_out(job, root);
   job.file->check();
-  job.identity = identify(*job.file, weights, job.data);
+  if (interpreter() != nullptr) checksums.merge(interpreter()->sources());
+  job.identity = identify(*job.file, checksums, job.data);
   if (!root.has("output")) job.output = default_output(job.name, job.identity);
   return job;
 }

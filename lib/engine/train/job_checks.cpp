@@ -34,7 +34,7 @@ std::vector<MetricUse> metric_uses(const Job& job, const Options& root) {
 void check_sync_batch_norm(const Job& job, const Options& parallel) {
   bool found = false;
   for (const auto& module : job.model->modules()) {
-    found = found || module->as<BatchNorm>() != nullptr;
+    found = found || (module->as<Model>() != nullptr && module->as<Model>()->has_statistics());
     if (module->name().starts_with("torch::nn::BatchNorm")) {
       parallel.refuse("sync_batch_norm", "it cannot reach torch::nn's BatchNorm; use dtrain's in the model");
     }
@@ -77,7 +77,7 @@ void label_outputs(Job& job, const Options& data, const Batch& batch) {
   const Metrics& metrics = job.stages.back().objective->metrics();
   job.labels.classes = job.data.classes;
   if (metrics.classes() == 0) return;
-  if (batch.target.is_tensor() && batch.target.tensor().dim() > 1) {
+  if (interpreter() != nullptr || (batch.target.is_tensor() && batch.target.tensor().dim() > 1)) {
     job.labels.class_axis = metrics.task().class_axis;
   }
   if (data.has("classes") && std::ssize(job.data.classes) != metrics.classes()) {
@@ -103,6 +103,9 @@ void check_combinations(const Job& job, const Options& root) {
       std::ranges::none_of(job.stages, [](const Stage& stage) { return stage.objective->uses_teacher(); })) {
     root.refuse("teacher", "no loss uses it; add a KDLoss, or a loss whose target is teacher");
   }
+  if (job.model->insists_on_sharing() && !job.parallel.sync_batch_norm) {
+    root.section("parallel").refuse("sync_batch_norm", "the model has a SyncBatchNorm, so set this to true");
+  }
   if (job.parallel.sync_batch_norm) check_sync_batch_norm(job, root.section("parallel"));
 }
 
@@ -111,7 +114,7 @@ void try_out(Job& job, const Options& root) try {
   job.model->eval();
   const Batch batch = job.data.train.first(2);
   for (const Stage& stage : job.stages) {
-    stage.objective->fit(batch, job.data.train.dataset->is_token_sequence());
+    fit_objective(*stage.objective, job.data.train);
     try_samples(*stage.objective, job.data.train, data.where("train"));
     if (job.data.eval) try_samples(*stage.objective, *job.data.eval, data.where("eval"));
   }

@@ -75,7 +75,7 @@ Loader::Settings TrainOptions::loading(const Data& data, int64_t samples, const 
   return {.batching = batching(samples, placement.size),
           .rank = placement.rank,
           .device = device,
-          .threads = data.threads.value_or(on_gpu ? 4 : 1),
+          .threads = threads(data),
           .prefetch = data.prefetch};
 }
 

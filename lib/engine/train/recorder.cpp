@@ -37,6 +37,9 @@ void Recorder::write_weights(const std::string& name, NamedTensors weights) cons
   if (!is_open()) return;
   TensorFile file{std::move(weights), {{"format", "pt"}}};
   job_.labels.add_to(file);
+  for (const auto& [companion, text] : job_.model->companion_files()) {
+    folder_->write(companion, text, Survives::kPowerCut);
+  }
   folder_->write(name, EncodedFile(file, /*sealed=*/false).parts(), Survives::kPowerCut);
 }
 

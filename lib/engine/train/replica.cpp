@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -79,7 +80,10 @@ void Replica::backward(const std::vector<Batch>& rounds, int64_t global_samples,
 
 Tensor Replica::pass(const Batch& batch, const Tensor& weights, double scale) {
   const Tensor loss = (trainable_.forward(batch).sums * weights).sum();
-  if (loss.requires_grad()) loss.backward(at::full({}, scale, loss.options()));
+  if (loss.requires_grad()) {
+    const Tensor gradient = at::full({}, scale, loss.options());
+    interpreter() != nullptr ? interpreter()->backward(loss, gradient) : loss.backward(gradient);
+  }
   return loss.detach();
 }
 
@@ -87,8 +91,12 @@ Tensor Replica::pass(const Batch& batch, const Tensor& weights, double scale) {
 void Replica::prepare_gpu(const Batch& batch, const Tensor& weights) {
   const Tree inputs = pass_inputs(batch, weights, 1);
   const auto function = [&](const Tree& given) { return differentiate(given, batch.samples); };
+  const bool may_replay = job_.train.cuda_graph.value_or(trainable_.is_replayable());
   const auto try_pass = [&] {  // On a copy, since a first layer may work in place.
-    function(inputs.transform([](const Tensor& leaf) { return leaf.clone(); }));
+    const Tree copy = inputs.transform([](const Tensor& leaf) { return leaf.clone(); });
+    if (may_replay) return static_cast<void>(function(copy));
+    const auto discard = c10::make_scope_exit([&] { gradients_.discard(); });
+    pass({copy.list()[0], copy.list()[1], batch.samples}, weights, 1);
   };
   try {
     try_pass();
@@ -142,6 +150,7 @@ Tensor Replica::replayed_pass(const Batch& batch, const Tensor& weights, double 
 }
 
 Summary Replica::exchange(Flags flags) {
+  sharding_->parameters().require_in_place();
   used_ = gradients_.flush();
   const int64_t head = Summary::kFlags + group_.size() + std::ssize(used_);
   Tensor own = at::zeros({head}, at::TensorOptions(at::kDouble).pinned_memory(!device_.is_cpu()));

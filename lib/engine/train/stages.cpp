@@ -53,6 +53,11 @@ Stage read_stage(const Job& job, const StageSources& sources) {
       if (!item.value().defined() || !seen.insert(item.value().unsafeGetTensorImpl()).second) continue;
       if (any_covers(patterns, item.key()) || !item.value().requires_grad()) {
         frozen.push_back(item.key());
+      } else if (item.value().scalar_type() != at::kFloat) {
+        throw UsageError(
+            "the parameter {} is {}. Build the model in fp32, as with dtype: float32, and set "
+            "train.precision",
+            item.key(), Tree(item.value()).describe());
       } else {
         trainable.push_back({item.key(), item.value()});
       }

@@ -3,9 +3,9 @@
 namespace dtrain::engine {
 namespace {
 
-class NativeTrainable : public Trainable {
+class ModelTrainable : public Trainable {
  public:
-  explicit NativeTrainable(NativeParts parts) : parts_(std::move(parts)) {}
+  explicit ModelTrainable(TrainableParts parts) : parts_(std::move(parts)) {}
 
   const std::vector<NamedParameter>& parameters() const override { return parts_.parameters; }
   std::vector<Tensor> buffers() const override { return parts_.model->buffers(); }
@@ -16,13 +16,12 @@ class NativeTrainable : public Trainable {
   }
 
   void prepare(at::Device device) override {
-    if (parts_.teacher) place_model(*parts_.teacher, device, parts_.channels_last);
-    place_model(*parts_.model, device, parts_.channels_last);
+    for (const auto& model : {parts_.teacher, parts_.model}) {
+      if (!model) continue;
+      for (const Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
+      model->place(device, parts_.channels_last, /*with_parameters=*/true);
+    }
     for (const NamedParameter& parameter : parts_.parameters) {
-      if (parameter.tensor.scalar_type() != at::kFloat) {
-        throw UsageError("the parameter {} is {}; keep parameters in fp32, and set train.precision",
-                         parameter.name, Tree(parameter.tensor).describe());
-      }
       parameter.tensor.set_requires_grad(true);
     }
   }
@@ -33,7 +32,7 @@ class NativeTrainable : public Trainable {
 
   void share_statistics(const std::shared_ptr<StatisticsPool>& pool) override {
     for (const auto& module : parts_.model->modules()) {
-      if (auto* layer = module->as<BatchNorm>()) layer->share_statistics(pool);
+      if (auto* layer = module->as<Model>()) layer->share_statistics(pool);
     }
   }
 
@@ -46,24 +45,13 @@ class NativeTrainable : public Trainable {
   bool is_replayable() const override { return !models().has_made_added() && !losses().has_made_added(); }
 
  private:
-  NativeParts parts_;
+  TrainableParts parts_;
 };
 
 }  // namespace
 
-std::shared_ptr<Trainable> make_trainable(NativeParts parts) {
-  return std::make_shared<NativeTrainable>(std::move(parts));
-}
-
-void place_model(Model& model, at::Device device, bool channels_last) {
-  model.to(device);
-  for (const Tensor& parameter : model.parameters()) {
-    const bool interleaved = channels_last && parameter.dim() == 4;
-    parameter.set_requires_grad(false);
-    parameter.set_data(
-        parameter.to(parameter.options(), /*non_blocking=*/false, /*copy=*/true,
-                     interleaved ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous));
-  }
+std::shared_ptr<Trainable> make_trainable(TrainableParts parts) {
+  return std::make_shared<ModelTrainable>(std::move(parts));
 }
 
 }  // namespace dtrain::engine

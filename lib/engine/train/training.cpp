@@ -25,6 +25,8 @@ bool Training::run(const Placement& placement) try {
   throw;
 }
 
+Outcome Training::outcome() const { return attempt_ ? attempt_->outcome() : Outcome(); }
+
 void Training::leave() {
   if (!attempt_) return;
   attempt_->disconnect();

@@ -5,6 +5,7 @@
 #include "dtrain/engine/checkpoint/checkpoints.hpp"
 #include "dtrain/engine/core/foreign_files.hpp"
 #include "dtrain/engine/device/device.hpp"
+#include "dtrain/engine/train/agreement.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -61,6 +62,17 @@ std::shared_ptr<Model> build_model(const Options& options, int64_t seed) {
   const size_t mistakes = options.mistakes();
   std::shared_ptr<Model> model = models().make(options);
   return options.mistakes() > mistakes ? nullptr : model;
+}
+
+bool has_weights(const Options& options) {
+  if (!is_python_type(options.peek("type"))) return options.has("weights");
+  return to_lower(options.peek("weights")).ends_with(".safetensors");
+}
+
+std::string load_teacher(const Options& options, const std::shared_ptr<Model>& teacher) {
+  if (teacher) teacher->eval();
+  if (has_weights(options) || !is_python_type(options.peek("type"))) return load_weights(options, teacher);
+  return teacher ? fmt::format("{:016x}", static_cast<uint64_t>(checksum_of(state_dict(*teacher)))) : "";
 }
 
 std::string load_weights(const Options& options, const std::shared_ptr<Model>& model) try {

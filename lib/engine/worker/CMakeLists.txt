@@ -1,10 +1,10 @@
 dtrain_module(worker
-  SOURCES arguments.cpp launch_memory.cpp launcher_channel.cpp launcher_keeper.cpp stacks.cpp step_meter.cpp
-          worker.cpp
+  SOURCES arguments.cpp fit.cpp launch_memory.cpp launcher_channel.cpp launcher_keeper.cpp participation.cpp
+          python_process.cpp stacks.cpp step_meter.cpp worker.cpp
   USES inference
   PRIVATE cpptrace::cpptrace)
-set_source_files_properties(arguments.cpp launch_memory.cpp launcher_channel.cpp stacks.cpp step_meter.cpp
-  PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(arguments.cpp launch_memory.cpp launcher_channel.cpp python_process.cpp stacks.cpp
+  step_meter.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(worker.cpp PROPERTIES COMPILE_DEFINITIONS DTRAIN_VERSION="${PROJECT_VERSION}")
 
 # What a worker links: the whole engine.

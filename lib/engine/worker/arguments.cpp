@@ -40,10 +40,6 @@ Arguments Arguments::parse(std::span<const std::string> words) {
     }
   }
   if (arguments.job.empty()) throw UsageError("{}", kUsage);
-  if (predicts && arguments.inputs.empty()) {
-    throw UsageError(
-        "there is nothing to predict from; after the job file, name images, folders or .npy arrays");
-  }
   return arguments;
 }
 

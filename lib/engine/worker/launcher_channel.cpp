@@ -2,14 +2,17 @@
 
 #include <poll.h>
 #include <semaphore.h>
+#include <sys/socket.h>
 
 #include <csignal>
+#include <future>
 
 #include "dtrain/common/environment.hpp"
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/lines.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/common/unix_socket.hpp"
+#include "dtrain/engine/config/interpreter.hpp"
 #include "stacks.hpp"
 
 namespace dtrain::engine {
@@ -27,6 +30,17 @@ UniqueFd connect_to_launcher() {
   return name.empty() ? UniqueFd() : connect_unix("@" + name);
 }
 
+/// Nothing unless the main thread is in the user's Python code, and lets another thread have the GIL.
+std::optional<std::string> python_stack() {
+  if (interpreter() == nullptr) return std::nullopt;
+  std::packaged_task asking([] { return interpreter()->stack(); });
+  std::future<std::string> answer = asking.get_future();
+  std::thread(std::move(asking)).detach();
+  if (answer.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready) return std::nullopt;
+  std::string text = answer.get();
+  return text.empty() ? std::nullopt : std::optional(std::move(text));
+}
+
 std::chrono::duration<double> check_interval() {
   return std::chrono::duration<double>(
       std::clamp(parse_number<double>(variable(channel::kCheckIntervalVariable)).value_or(5), 0.01, 3600.0));
@@ -38,6 +52,7 @@ LauncherChannel::LauncherChannel()
     : socket_(connect_to_launcher()), watch_([this] {
         if (halted_ || abandoned_ || (!training_ && stop_signal() != 0)) throw Interrupted();
       }) {
+  received_signal = 0;
   ::sem_init(&news, /*pshared=*/0, 0);
   for (const int number : {SIGPIPE, SIGXFSZ, SIGUSR2}) std::signal(number, SIG_IGN);
   std::signal(SIGUSR1, [](int) { save_requested = true; });
@@ -79,7 +94,7 @@ void LauncherChannel::report_progress(const channel::Progress& progress) {
   const bool due =
       !reported_ || now - *reported_ >= kProgressInterval || progress.step == progress.total_steps;
   if (!due) return;
-  reported_ = now;
+  if (!std::exchange(reported_, now)) send(channel::Stepped{});
   send(progress);
 }
 
@@ -92,6 +107,11 @@ void LauncherChannel::report_failure(const channel::Exception& exception) {
 }
 
 void LauncherChannel::report_exit() { send(watch_.sample()); }
+
+void LauncherChannel::close() {
+  report_exit();
+  if (socket_) ::shutdown(socket_.get(), SHUT_RDWR);
+}
 
 void LauncherChannel::listen() {
   const auto interval = check_interval();
@@ -118,7 +138,8 @@ void LauncherChannel::listen() {
 void LauncherChannel::obey(const channel::Down& message) {
   if (std::holds_alternative<channel::SampleRequest>(message)) {
     channel::Sample sample = watch_.sample();
-    if (!sample.waiting) sample.stack = main_thread_stack();
+    if (!sample.waiting)
+      sample.stack = python_stack().or_else([] { return std::optional(main_thread_stack()); }).value();
     send(sample);
     return;
   }

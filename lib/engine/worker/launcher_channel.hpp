@@ -33,6 +33,8 @@ class LauncherChannel : public Supervisor {
 
   void report_failure(const channel::Exception& exception);
   void report_exit();
+  /// The launcher then speaks to whatever else in this process has connected.
+  void close();
 
   /// Both end by setting the new attempt's environment. False if a stop signal or the launcher's end came.
   bool wait_as_spare();

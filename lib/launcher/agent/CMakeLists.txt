@@ -1,6 +1,7 @@
 # sitecustomize.py is last, so that a probe which is still being unpacked is never loaded.
 set(python ${PROJECT_SOURCE_DIR}/lib/python)
-file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${python} ${python}/_dtrain_probe/*.py ${python}/dtrain/*.py)
+file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${python} ${python}/_dtrain_probe/*.py ${python}/dtrain/*.py
+     ${python}/dtrain/_engine/*.py)
 dtrain_embed(${CMAKE_CURRENT_BINARY_DIR}/probe_files.inc ${python} ${modules} sitecustomize.py)
 
 dtrain_module(agent

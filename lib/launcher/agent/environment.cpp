@@ -1,6 +1,7 @@
 #include "dtrain/launcher/agent/environment.hpp"
 
 #include "dtrain/common/channel.hpp"
+#include "dtrain/launcher/options/engine.hpp"
 #include "dtrain/launcher/os/log.hpp"
 
 namespace dtrain::agent {
@@ -36,6 +37,7 @@ os::Environment node_environment(const options::Settings& settings,
   if (settings.may_restart()) environment[channel::kRegroupVariable] = "1";
   if (run_folder && !settings.program.is_python()) environment[channel::kRunFolderVariable] = *run_folder;
   if (probe) {
+    environment[channel::kEngineVariable] = options::engine_folder();
     // The slash tells the probe that there was nothing here before.
     const auto before = os::lookup(environment, "PYTHONPATH");
     environment["PYTHONPATH"] = probe->native() + (before ? ":" + *before : "/");

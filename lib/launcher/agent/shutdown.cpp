@@ -54,7 +54,7 @@ void Shutdown::begin(const Request& request) {
   for (const auto& worker : workers_) {
     if (!worker->running() || signalled_.contains(worker.get())) continue;
     const bool culprit = request.culprits.contains(worker->rank());
-    if (culprit && worker->is_engine() && !worker->has_raised()) {
+    if (culprit && (worker->is_engine() || worker->regroups()) && !worker->has_raised()) {
       worker->kill();  // It is stuck, and the engine heeds a signal only between steps.
     } else if (request.halt && worker->regroups() && (!culprit || worker->has_raised())) {
       worker->halt();

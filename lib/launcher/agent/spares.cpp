@@ -200,8 +200,16 @@ bool Spares::fill(Workers& slots) {
   const auto empty = std::ranges::find_if(slots, std::logical_not());
   if (!std::ranges::all_of(waiting_, &Worker::running)) waiting_.clear();
   if (waiting_.empty() || empty == slots.end()) return false;
-  std::ranges::move(std::exchange(waiting_, {}), empty);
-  return !for_engine_;
+  Workers spares = std::exchange(waiting_, {});
+  if (for_engine_) {
+    *empty = std::move(spares.front());
+    return false;
+  }
+  // A worker within dtrain.fit() keeps its slot. That slot's spare exits as its channel closes.
+  for (auto&& [slot, spare] : std::views::zip(slots, spares)) {
+    if (!slot) slot = std::move(spare);
+  }
+  return true;
 }
 
 Workers Spares::surrender() {

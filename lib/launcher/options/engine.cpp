@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "dtrain/common/channel.hpp"
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/options/settings.hpp"
@@ -19,8 +20,6 @@ constexpr const char* kLocateTorch =
     "import importlib.util, os; "
     "print(os.path.dirname(os.path.realpath(os.path.join(importlib.util.find_spec('torch').origin, "
     "'../lib/libtorch_cpu.so'))))";
-
-fs::path engine_folder() { return os::own_executable().parent_path().parent_path() / "libexec/dtrain"; }
 
 /// What the dynamic loader makes of the engine, without running it.
 struct Libraries {
@@ -55,6 +54,12 @@ std::optional<std::string> version_of(const fs::path& libtorch_folder) {
   return pieces.size() > 1 ? std::optional<std::string>(pieces[1]) : std::nullopt;
 }
 
+void name_python(os::Environment& environment) try {
+  environment[channel::kPythonVariable] = choose_python(environment).path;
+} catch (const UsageError&) {
+  return;  // Most jobs need none.
+}
+
 void add_python_torch(os::Environment& environment) try {
   const os::Captured located =
       os::capture({choose_python(environment).path, "-c", kLocateTorch}, environment, kPatienceSeconds);
@@ -66,6 +71,8 @@ void add_python_torch(os::Environment& environment) try {
 }
 
 }  // namespace
+
+fs::path engine_folder() { return os::own_executable().parent_path().parent_path() / "libexec/dtrain"; }
 
 std::optional<std::string> engine_libtorch_version() {
   const auto text = read_file(engine_folder() / "libtorch-version");
@@ -97,6 +104,7 @@ fs::path prepare_engine(os::Environment& environment) {
         "rebuild dtrain against yours. Python scripts are not affected.",
         *wanted, libraries.problem);
   }
+  name_python(environment);
   return engine;
 }
 

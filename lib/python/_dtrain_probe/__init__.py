@@ -12,6 +12,8 @@ import sys
 # For dtrain.log. None unless this process is a worker, and the second until it has loaded torch.
 worker_channel: object = None
 step_counter: object = None
+# For dtrain.fit: the launcher's variables, which have been taken out of the environment.
+launcher_variables: dict[str, str] = {}
 
 
 def enter(folder: str) -> None:
@@ -88,6 +90,7 @@ def _attach(settings: dict[str, str]) -> None:
         from .spare import wait_for_start
 
         wait_for_start(channel, settings["DTRAIN_SPARE"])
+    launcher_variables.update(settings)
     may_restart = "DTRAIN_REGROUP" in settings
     witness = Witness(channel, float(settings.get("DTRAIN_CHECK_INTERVAL", 15)), may_restart)
 

@@ -152,7 +152,8 @@ class Witness:
         if not self._channel.in_worker():
             return
         self._send_sample(stack=False, history=True, error=error)
-        self._channel.send("exception", **_describe(error, trace))
+        # The engine knows more of its own errors, such as that no restart can mend them.
+        self._channel.send("exception", **{**_describe(error, trace), **vars(error).get("dtrain_report", {})})
 
     def _on_exit(self) -> None:
         if not self._channel.in_worker():

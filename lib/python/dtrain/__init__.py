@@ -1,16 +1,17 @@
-"""Keeps a training script's state through failures. docs/state.md is the manual."""
+"""Keeps a script's state through failures (docs/state.md), or trains its model (docs/python.md)."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-from ._errors import StateError
+from ._errors import JobError, StateError
+from ._fit import FitResult, fit
 from ._log import log
 from ._protect import protect
 from ._state import State
 
-__all__ = ["State", "StateError", "log", "protect"]
+__all__ = ["FitResult", "JobError", "State", "StateError", "fit", "log", "protect"]
 
 # The launcher's copy is found without sys.path, which is all that a spawned child is told.
 _FOLDER = os.path.dirname(os.path.dirname(__file__))

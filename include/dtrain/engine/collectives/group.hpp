@@ -91,6 +91,9 @@ class Group {
   /// The sum over ranks of a tensor, on the host.
   Tensor total(const Tensor& tensor);
 
+  /// Throws what a start or a wait has thrown, if any has. Python's frames keep only an exception's text.
+  void rethrow_failure() const;
+
   /// Ends the group in good order, after its last collective.
   void close();
 
@@ -109,6 +112,7 @@ class Group {
   Watch& watch_;
   std::unique_ptr<Transport> transport_;  ///< Null for a job of one, unless it asks for NCCL.
   int64_t started_ = 0;
+  std::exception_ptr failure_;
 };
 
 }  // namespace dtrain::engine

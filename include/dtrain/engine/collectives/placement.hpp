@@ -14,6 +14,7 @@ struct Placement {
   int store_port = 0;
   bool hosts_store = false;  ///< No launcher holds the store, so rank 0 does.
   int attempt = 0;
+  int round = 0;       ///< Counts the jobs that the same processes have run before.
   std::string launch;  ///< Tells this launch from others; empty if the launcher does not.
 
   /// A job of one when RANK is not set. Throws UsageError.

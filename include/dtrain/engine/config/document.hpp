@@ -16,9 +16,12 @@ struct Node {
   std::string text;  ///< A scalar's value.
   std::vector<Node> children;
   int line = 0;          ///< From 1; 0 for a value from the command line.
+  bool quoted = false;   ///< It is text, whatever it looks like.
   bool aliased = false;  ///< It has an anchor that is used elsewhere.
 
   const Node* find(std::string_view name) const;
+  /// Whether a section at any depth of it has a Python type.
+  bool uses_python() const;
 };
 
 /// Parses YAML or JSON. `source` names it in messages. Throws UsageError.

@@ -32,6 +32,8 @@ class JobFile {
 
   Options root() { return {*this, &root_, "", 1}; }
 
+  bool uses_python() const { return root_.uses_python(); }
+
   /// Throws one UsageError with every mistake, keys that nobody asked for included.
   void check();
 

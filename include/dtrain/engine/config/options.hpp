@@ -66,13 +66,22 @@ class Options {
   /// The same, where either may be null, which gives 0.
   Pair pair_with_nulls(const std::string& key, Range range) const;
 
+  /// For a Python callable: all keys but the `reserved`, as a JSON object with YAML's types. They are not
+  /// added to the job's settings.
+  std::string arguments(const std::vector<std::string>& reserved) const;
+  /// The same for one key's value.
+  std::string argument(const std::string& key) const;
+  /// Where its paths start from.
+  const std::filesystem::path& folder() const { return folder_; }
+
   /// A missing section is an empty one.
   Options section(const std::string& key) const;
   std::vector<Options> sections(const std::string& key) const;
 
   /// Notes a mistake in `key`, or in the section itself if `key` is empty.
   void refuse(const std::string& key, const std::string& reason) const;
-  /// Runs `work`. If it throws, that becomes this section's mistake and the result is false.
+  /// Runs `work`. If it throws, that becomes this section's mistake and the result is false. A
+  /// PythonError passes through.
   bool attempt(const std::function<void()>& work) const;
   /// Leaves this section's other keys unjudged, when what they mean cannot be known.
   void abandon() const;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "dtrain/common/error.hpp"
+#include "dtrain/engine/config/interpreter.hpp"
 #include "dtrain/engine/config/options.hpp"
 
 namespace dtrain::engine {
@@ -40,16 +41,17 @@ class Registry {
     added_.insert(type);
   }
 
+  /// For every type that has a dot in it, and is not registered.
+  void set_python_factory(Factory factory) { python_factory_ = std::move(factory); }
+
   /// Null if the section is too wrong to build from; the mistake has then been noted.
   std::shared_ptr<Product> make(const Options& options, Context... context) const {
-    const auto types = factories_ | std::views::keys | std::ranges::to<std::vector>();
-    const auto found = factories_.find(options.choice("type", kRequired, types));
+    const Factory* factory = find(options);
     std::shared_ptr<Product> product;
-    if (found == factories_.end()) {
+    if (factory == nullptr) {
       options.abandon();
     } else {
-      has_made_added_ = has_made_added_ || added_.contains(found->first);
-      options.attempt([&] { product = found->second(options, context...); });
+      options.attempt([&] { product = (*factory)(options, context...); });
     }
     return product;
   }
@@ -58,6 +60,20 @@ class Registry {
   bool has_made_added() const { return has_made_added_; }
 
  private:
+  const Factory* find(const Options& options) const {
+    const std::string written = options.peek("type");
+    if (python_factory_ && is_python_type(written) && !factories_.contains(written)) {
+      has_made_added_ = true;
+      return &python_factory_;
+    }
+    const auto types = factories_ | std::views::keys | std::ranges::to<std::vector>();
+    const auto found = factories_.find(options.choice("type", kRequired, types));
+    if (found == factories_.end()) return nullptr;
+    has_made_added_ = has_made_added_ || added_.contains(found->first);
+    return &found->second;
+  }
+
+  Factory python_factory_;
   std::map<std::string, Factory> factories_;
   std::set<std::string> added_;
   mutable bool has_made_added_ = false;

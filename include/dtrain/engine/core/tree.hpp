@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <variant>
@@ -33,6 +34,12 @@ class Tree {
   const Map& map() const;
   const Tree& operator[](const std::string& key) const;
 
+  /// What a list or a map stands for in Python, such as a tuple or a model's output. Only Python reads it.
+  const std::shared_ptr<const Tensor>& form() const { return form_; }
+  void set_form(std::shared_ptr<const Tensor> form) { form_ = std::move(form); }
+  /// Of a Python model's output that has several parts, the scores. Any other tree is its own.
+  const Tree& main_part() const;
+
   /// The same structure with each tensor replaced.
   Tree transform(const std::function<Tensor(const Tensor&)>& function) const;
   std::vector<Tensor> leaves() const;
@@ -42,6 +49,7 @@ class Tree {
 
  private:
   std::variant<Tensor, List, Map> value_;
+  std::shared_ptr<const Tensor> form_;
 };
 
 /// Joins samples into a batch. Tensors are stacked, maps are joined key by key, and lists are put end to

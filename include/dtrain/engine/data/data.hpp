@@ -9,12 +9,27 @@
 
 namespace dtrain::engine {
 
+/// Takes the place of Dataset::get where Python has a part in loading. Safe on several threads.
+class Pipeline {
+ public:
+  virtual ~Pipeline() = default;
+
+  /// Starts a process for each thread that will load. Call it on the main thread, before any loading.
+  virtual void start(int threads) = 0;
+  /// Whether it makes whole batches. Otherwise built-in transforms follow it, and it gives samples.
+  virtual bool collates() const = 0;
+  /// A sample's random numbers follow from its seed.
+  virtual std::vector<Sample> load(std::span<const int64_t> samples,
+                                   std::span<const uint64_t> seeds) const = 0;
+};
+
 /// The samples to train on, or those to evaluate on, with their transforms.
 struct Split {
   std::shared_ptr<Dataset> dataset;
   int64_t size = 0;
   Order index = std::identity();  ///< Of each of its samples, in the data set.
   std::vector<std::shared_ptr<Transform>> transforms;
+  std::shared_ptr<Pipeline> pipeline;  ///< Null without Python.
   bool shuffle = false;
   bool augments = true;  ///< Otherwise its transforms leave out what is random.
   bool channels_last = true;
@@ -47,6 +62,9 @@ struct Data {
   void use_classes(const Options& options, std::vector<std::string> names);
   /// The model starts with an embedding, so input bytes are tokens.
   void expect_tokens() const;
+  /// See Pipeline::start.
+  void start_pipelines(int loading_threads) const;
+
   /// Of `train` or `eval`: see Dataset::changed_file.
   std::filesystem::path changed_file() const;
 

@@ -45,6 +45,9 @@ class Dataset {
   /// Whether its samples are stretches of one text, with each token's successor as its target. Classes are
   /// then on a model's last axis, and the samples are too many to list.
   virtual bool is_token_sequence() const { return false; }
+  /// Whether it may pad its labels with -100, as PyTorch's data sets do.
+  virtual bool may_pad() const { return false; }
+
   /// The model takes tokens, so input bytes are not to be scaled.
   virtual void expect_tokens() {}
   /// For the plan: what it does to the values in its files, if that could come as a surprise.

@@ -11,6 +11,13 @@ struct Operands {
   Tree target;  ///< The batch's target, unless the job names something else.
   Tree labels;  ///< Always the batch's target.
   Task task;    ///< The loss's own, with its class axis found.
+  int64_t samples = 1;
+};
+
+/// How a loss lines a sequence's labels up with the model's scores.
+struct LabelAlignment {
+  int64_t shift = 0;  ///< By how many places a label comes after the scores that predict it.
+  std::optional<int64_t> ignored_label;
 };
 
 class Loss {
@@ -29,6 +36,15 @@ class Loss {
 
   /// Where the target comes from if the job does not say.
   virtual std::string default_target() const { return "labels"; }
+
+  /// Whether it is given all of a Python model's output, and not just its main_part().
+  virtual bool takes_whole_output() const { return false; }
+  /// For the metrics, where it has no task().
+  virtual LabelAlignment alignment() const { return {}; }
+  /// The data set may pad its labels with -100, as PyTorch's do.
+  virtual void expect_padding() {}
+  /// For the plan: what it is a mean over, if it had to find that out.
+  virtual std::string describe_mean() const { return ""; }
 };
 
 Registry<Loss>& losses();

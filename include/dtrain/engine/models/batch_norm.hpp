@@ -10,6 +10,14 @@ struct StatisticsPool {
   bool standing_in = false;  ///< This rank's share is empty, so the batch that it runs must not count.
 };
 
+struct PooledNormalisation {
+  Tensor output, mean, unbiased_variance;
+};
+
+/// BatchNorm over the inputs of all ranks. `weight` and `bias` may be undefined.
+PooledNormalisation normalise_across_ranks(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                                           double eps, const std::shared_ptr<StatisticsPool>& pool);
+
 class BatchNorm : public Layer {
  public:
   struct Settings {
@@ -23,8 +31,8 @@ class BatchNorm : public Layer {
 
   explicit BatchNorm(const Settings& settings);
 
-  /// Makes it a SyncBatchNorm, or with null a plain one again.
-  void share_statistics(std::shared_ptr<StatisticsPool> pool) { pool_ = std::move(pool); }
+  bool has_statistics() const override { return true; }
+  void share_statistics(const std::shared_ptr<StatisticsPool>& pool) override { pool_ = pool; }
 
   /// The same as run(input).relu(), in one pass where it can be.
   Tensor run_rectified(const Tensor& input) { return tapped() ? run(input).relu_() : normalise(input, true); }
@@ -33,7 +41,6 @@ class BatchNorm : public Layer {
   Tensor compute(const Tensor& input) override { return normalise(input, false); }
   Tensor normalise(const Tensor& input, bool rectify);
   void track(const Tensor& mean, const Tensor& unbiased_variance);
-  Tensor normalise_across_ranks(const Tensor& input);
 
   Settings settings_;
   Tensor weight_, bias_, running_mean_, running_var_, batches_;

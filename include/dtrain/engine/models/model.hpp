@@ -10,6 +10,9 @@
 
 namespace dtrain::engine {
 
+class Loss;
+struct StatisticsPool;
+
 /// A model, or a part of one that losses can name. It may hold any torch::nn modules.
 class Model : public torch::nn::Module {
  public:
@@ -18,24 +21,59 @@ class Model : public torch::nn::Module {
     Tree output;
   };
 
+  /// Called around each call.
+  struct Hooks {
+    std::function<void()> before;
+    std::function<void(const Tree& output)> after;
+  };
+
   /// Call this, not forward(), so that a tap sees the call.
   Tree operator()(const Tree& input);
 
   /// From now on, keeps copies of the latest call's input and output.
-  Tap& tap() { return tap_ ? *tap_ : tap_.emplace(); }
-  bool tapped() const { return tap_.has_value(); }
+  Tap& tap();
+  /// Replaces any that it had.
+  void set_hooks(Hooks hooks);
+  /// Whether its calls are watched, by a tap or by hooks, and so cannot be fused with a neighbour's.
+  bool tapped() const { return tap_ || hooks_.before; }
 
   /// Whether its inputs are indices of an embedding. Bytes are then given to it as they are, not scaled.
   virtual bool takes_tokens() const;
 
+  /// Moves it to the device. Unless `with_parameters`, only its buffers.
+  virtual void place(at::Device device, bool channels_last, bool with_parameters);
+
+  /// Whether this very module has batch statistics that ranks can pool. With null it stops pooling them.
+  virtual bool has_statistics() const { return false; }
+  virtual void share_statistics(const std::shared_ptr<StatisticsPool>& /*pool*/) {}
+
+  // Only a Python model has these.
+
+  /// Whether it was built to pool its statistics, with SyncBatchNorm.
+  virtual bool insists_on_sharing() const { return false; }
+  /// False for a container that is never called, such as a ModuleList.
+  virtual bool is_called() const { return true; }
+  /// The Loss that passes on what with_loss() gives; null if it cannot compute its own.
+  virtual std::shared_ptr<Loss> own_loss() { return nullptr; }
+  /// A list of its own loss and its output.
+  virtual Tree with_loss(const Batch& /*batch*/) { return {}; }
+  /// The files, by name, that its library needs beside the weights to load them.
+  virtual std::map<std::string, std::string> companion_files() const { return {}; }
+
  protected:
   virtual Tree forward(const Tree& input) = 0;
+
+  /// For a module that is called from elsewhere: it must report its calls by enter() and leave() from now on.
+  virtual void start_reporting() {}
+  void enter(const Tree& input);
+  void leave(const Tree& output);
 
   /// Registers a parameter filled with `value`, unless it would outgrow the machine's memory.
   Tensor add_parameter(const std::string& name, at::IntArrayRef shape, double value = 0);
 
  private:
   std::optional<Tap> tap_;
+  Hooks hooks_;
 };
 
 /// A model from one tensor to another.

@@ -45,6 +45,9 @@ class FlatParameters {
 
   Tensor new_owned_buffer() const;
 
+  /// Throws UsageError if the model has given a parameter other memory, which no update would reach.
+  void require_in_place() const;
+
   /// The entry's place, in its own shape, in a buffer that starts at `origin` of the flat one.
   static Tensor view(const Entry& entry, const Tensor& buffer, int64_t origin = 0);
 

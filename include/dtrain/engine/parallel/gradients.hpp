@@ -24,6 +24,9 @@ class Gradients {
   /// Until this, a gradient must keep its values: on a GPU, many are stored by one kernel.
   void store_held();
 
+  /// Forgets the passes so far, of which no bucket has left.
+  void discard();
+
   /// Starts the buckets that are left. Returns which parameters this rank had a gradient for.
   std::vector<bool> flush();
   /// Waits for the buckets that have left.

@@ -11,6 +11,9 @@ namespace dtrain::engine {
 std::optional<Evaluation> evaluate(Trainable& trainable, const Split& split, Loader::Settings loading,
                                    Group& group, const std::function<bool()>& give_up);
 
+/// See Objective::fit.
+void fit_objective(Objective& objective, const Split& split);
+
 /// Runs a split's first and extreme samples through the objective, so that what does not fit is a mistake in
 /// the job. `where` names the split. Throws UsageError.
 void try_samples(const Objective& objective, const Split& split, const std::string& where);

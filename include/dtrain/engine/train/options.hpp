@@ -20,6 +20,8 @@ struct TrainOptions {
 
   /// How `samples` are cut into steps, and those among the ranks.
   Batching batching(int64_t samples, int ranks) const;
+  /// That load ahead, in each worker.
+  int threads(const Data& data) const { return data.threads.value_or(on_gpu ? 4 : 1); }
   /// For a worker of that place on `device`.
   Loader::Settings loading(const Data& data, int64_t samples, const Placement& placement,
                            at::Device device) const;

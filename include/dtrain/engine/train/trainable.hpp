@@ -34,8 +34,7 @@ class Trainable {
   virtual bool is_replayable() const { return false; }
 };
 
-/// One whose model and losses are written in C++.
-struct NativeParts {
+struct TrainableParts {
   std::shared_ptr<Model> model;
   std::shared_ptr<Model> teacher;  ///< May be null.
   std::shared_ptr<const Objective> objective;
@@ -43,9 +42,6 @@ struct NativeParts {
   at::ScalarType precision;
   bool channels_last;
 };
-std::shared_ptr<Trainable> make_trainable(NativeParts parts);
-
-/// Moves a model to the device, with none of its parameters requiring gradients.
-void place_model(Model& model, at::Device device, bool channels_last);
+std::shared_ptr<Trainable> make_trainable(TrainableParts parts);
 
 }  // namespace dtrain::engine

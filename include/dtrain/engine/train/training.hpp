@@ -8,6 +8,12 @@ namespace dtrain::engine {
 class Attempt;
 class Recorder;
 
+/// Of a job that has finished.
+struct Outcome {
+  int64_t steps = 0;
+  std::optional<Evaluation> evaluation;
+};
+
 /// One worker's part in a job, through all the attempts that the worker survives.
 class Training {
  public:
@@ -19,6 +25,8 @@ class Training {
   /// Takes part in one attempt. Returns true if the job has finished, and false if it was asked to stop and
   /// its state is saved. After GroupBroken or Interrupted it may be called again.
   bool run(const Placement& placement);
+
+  Outcome outcome() const;
 
   /// Between attempts: writes a checkpoint of the state that it kept, if it can still write the output.
   void save_alone();

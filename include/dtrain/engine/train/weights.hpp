@@ -28,7 +28,13 @@ struct Weights {
 /// mistake, since names and shapes would then mislead.
 std::shared_ptr<Model> build_model(const Options& options, int64_t seed);
 
+/// Whether the section names a file for the engine to load. A Python model's `weights` is its own argument
+/// unless it ends in .safetensors.
+bool has_weights(const Options& options);
+
 /// Loads the section's `weights` into `model`, which may be null. Returns their checksum.
 std::string load_weights(const Options& options, const std::shared_ptr<Model>& model);
+/// The same, where only a Python model can do without. It is left in evaluation mode.
+std::string load_teacher(const Options& options, const std::shared_ptr<Model>& teacher);
 
 }  // namespace dtrain::engine

@@ -8,6 +8,9 @@
 
 namespace dtrain::options {
 
+/// Where this dtrain's engine is, if it has one.
+std::filesystem::path engine_folder();
+
 /// The version of LibTorch that this dtrain's engine was built for; nothing if it has no engine.
 std::optional<std::string> engine_libtorch_version();
 

@@ -1,0 +1,55 @@
+#include "dtrain/engine/worker/fit.hpp"
+
+#include <csignal>
+
+#include "participation.hpp"
+
+namespace dtrain::engine {
+namespace {
+
+/// Puts back the handlers that there were when it was made.
+class SavedHandlers {
+ public:
+  SavedHandlers() {
+    for (int number = 1; number < NSIG; ++number) ::sigaction(number, nullptr, &actions_.at(number));
+  }
+  SavedHandlers(const SavedHandlers&) = delete;
+  SavedHandlers& operator=(const SavedHandlers&) = delete;
+  ~SavedHandlers() {
+    for (int number = 1; number < NSIG; ++number) ::sigaction(number, &actions_.at(number), nullptr);
+  }
+
+ private:
+  std::array<struct sigaction, NSIG> actions_{};
+};
+
+}  // namespace
+
+FitResult fit(const JobSource& source, bool may_regroup) {
+  static int rounds = 0;
+  const int round = rounds++;
+  // A new process would start with the script's first job, so only that can regroup or have state kept.
+  if (round > 0) ::unsetenv(channel::kRegroupVariable);
+
+  const SavedHandlers handlers;
+  auto& launcher = *new LauncherChannel();  // Its threads may outlive the call.
+  FitResult result;
+  try {
+    const Job job = Job::load(source);
+    result.output = job.output;
+    if (!job.train.on_gpu) keep_freed_pages();
+    const bool regroups = may_regroup && should_regroup(job, launcher);
+    Training training(job, launcher, regroups);
+    launcher.announce(regroups);
+    result.status = take_part(training, launcher, regroups, round);
+    result.outcome = training.outcome();
+  } catch (const std::exception&) {
+    const Failed failed = describe_current_exception();
+    result.status = failed.status;
+    result.failure = failed.exception;
+  }
+  launcher.close();
+  return result;
+}
+
+}  // namespace dtrain::engine

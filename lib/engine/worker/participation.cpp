@@ -1,0 +1,59 @@
+#include "participation.hpp"
+
+#include <malloc.h>
+
+#include <csignal>
+
+#include "dtrain/common/environment.hpp"
+#include "dtrain/engine/core/errors.hpp"
+
+namespace dtrain::engine {
+
+void keep_freed_pages() {
+  ::mallopt(M_MMAP_MAX, 0);
+  ::mallopt(M_TRIM_THRESHOLD, -1);
+}
+
+// Another rank may have had the signal alone.
+int stopped_status() {
+  return 128 + (LauncherChannel::stop_signal() != 0 ? LauncherChannel::stop_signal() : SIGTERM);
+}
+
+Failed describe_current_exception() try { throw; } catch (const UsageError& error) {
+  return {{.message = error.what(), .permanent = true, .failure = channel::Failure::kOwn}, 2};
+} catch (const PermanentError& error) {
+  return {{.message = error.what(), .permanent = true, .failure = channel::Failure::kOwn}};
+} catch (const PeerError& error) {
+  return {error.report()};
+} catch (const PythonError& error) {
+  return {{.message = error.what(), .traceback = error.traceback()}};
+} catch (const c10::Error& error) {
+  return {{.message = error.what_without_backtrace(), .traceback = error.what()}};
+} catch (const std::exception& error) {
+  return {{.message = error.what()}};
+}
+
+// A sharded job's state dies with any of its workers, so there is nothing to be gained by surviving.
+bool should_regroup(const Job& job, const LauncherChannel& launcher) {
+  return launcher.connected() && variable(channel::kRegroupVariable) == "1" &&
+         is_replicated(job.parallel.shard);
+}
+
+int take_part(Training& training, LauncherChannel& launcher, bool regroups, int round) {
+  do {
+    try {
+      Placement placement = Placement::from_environment();
+      placement.round = round;
+      return training.run(placement) ? 0 : stopped_status();
+    } catch (const GroupBroken& error) {
+      if (launcher.stop_requested()) break;
+      if (!regroups) throw;
+      launcher.report_failure(error.report());
+    } catch (const Interrupted&) {  // NOLINT(bugprone-empty-catch): the launcher says what comes next.
+    }
+  } while (launcher.wait_for_next_attempt());
+  training.save_alone();
+  return stopped_status();
+}
+
+}  // namespace dtrain::engine

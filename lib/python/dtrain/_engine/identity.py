@@ -1,0 +1,110 @@
+"""What Python adds to a job's identity."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import site
+import sys
+import sysconfig
+import tokenize
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .trees import PLAIN, memory_of
+
+_DEPTH = 6
+_SAMPLED_ROWS = 256
+
+
+def checksum(text: str) -> str:
+    return hashlib.sha1(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def sources() -> dict[str, str]:
+    """Of the loaded modules that are not installed packages'."""
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    installed = tuple(os.path.realpath(each) + "/" for each in folders)
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(file, str) or not file.endswith(".py") or file.startswith(installed):
+            continue
+        is_ours = name.partition(".")[0] in ("dtrain", "_dtrain_probe", "sitecustomize", "__mp_main__")
+        # torch writes modules for itself in a temporary folder, and gives some a file that is not there.
+        if is_ours or name.startswith(("torch.", "_remote_module")) or "-packages/" in file:
+            continue
+        if os.path.isfile(file) and not os.path.realpath(file).startswith(installed):
+            with tokenize.open(file) as source:  # Line ends and a BOM do not count.
+                found[f"python.source.{name}"] = checksum(source.read())
+    return found
+
+
+def script_arguments() -> dict[str, str]:
+    """They may reach the job in ways that nothing shows."""
+    words = [each for each in sys.argv[1:] if not each.startswith(("--local-rank=", "--local_rank="))]
+    found = {"python.arguments": " ".join(words)} if words else {}
+    if not os.path.isfile(getattr(sys.modules["__main__"], "__file__", "")):
+        # The code of a notebook is in no file, so each call is taken to be a new job.
+        code = str(sys.orig_argv) if sys.argv[0] == "-c" else uuid.uuid4().hex
+        found["python.source.__main__"] = checksum(code)
+    return found
+
+
+def contents(dataset: Any) -> str:
+    """Of the tensors, arrays, tables and lists that a data set holds, wherever its files are."""
+    digest = hashlib.sha1()
+    _add(dataset, digest, set(), _DEPTH)
+    return digest.hexdigest()[:16]
+
+
+def _add(value: Any, digest: Any, seen: set[int], depth: int, root: str = "") -> None:
+    if depth == 0 or isinstance(value, PLAIN) or id(value) in seen:
+        return
+    seen.add(id(value))
+    package = type(value).__module__.partition(".")[0]
+    if isinstance(value, torch.Tensor):
+        return _add_tensor(value, digest)
+    if package == "numpy" and getattr(value, "filename", None):  # Mapped, and perhaps vast.
+        status = os.stat(value.filename)
+        return _add_text((status.st_size, value.reshape(-1)[:: value.size // 4096 + 1].tobytes()), digest)
+    if package == "numpy" and hasattr(value, "tobytes"):
+        return _add_text(value.tolist(), digest) if value.dtype.hasobject else digest.update(value.tobytes())
+    if package == "pandas" and hasattr(value, "to_numpy"):
+        return _add(value.to_numpy(), digest, set(), depth)
+    if package == "datasets" and hasattr(value, "with_format"):
+        rows = list(range(0, len(value), len(value) // _SAMPLED_ROWS + 1))
+        return _add_text(value.with_format("arrow")[rows].to_pylist(), digest, root)
+    if isinstance(value, (list, tuple)) and _is_plain(value):
+        return _add_text(value, digest, root)
+    if isinstance(value, (list, tuple, Mapping)):
+        parts = value.values() if isinstance(value, Mapping) else value
+    else:
+        parts = getattr(value, "__dict__", {}).values() if hasattr(value, "__getitem__") else ()
+        root = str(getattr(value, "__dict__", {}).get("root", root))
+    for part in parts:
+        _add(part, digest, seen, depth - 1, root)
+
+
+def _is_plain(value: Any) -> bool:
+    """By its first item, at each level."""
+    while isinstance(value, (list, tuple, dict)) and value:
+        parts = list(value.values()) if isinstance(value, dict) else value
+        if len(parts) <= 8:
+            return all(_is_plain(each) for each in parts)
+        value = parts[0]
+    return isinstance(value, (*PLAIN, list, tuple, dict, os.PathLike))
+
+
+def _add_text(value: Any, digest: Any, root: str = "") -> None:
+    text = repr(value)
+    if " at 0x" not in text:  # An address differs from run to run.
+        digest.update((text.replace(root, "") if root else text).encode(errors="replace"))
+
+
+def _add_tensor(tensor: torch.Tensor, digest: Any) -> None:
+    if tensor.layout == torch.strided and tensor.numel():
+        digest.update(memory_of(tensor.detach().cpu().contiguous()))
