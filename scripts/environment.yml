@@ -41,6 +41,7 @@ dependencies:
   - pip:
       - accelerate==1.16.0
       - lightning==2.6.6
+      - pandas==3.1.2
       - safetensors==0.8.0
       - transformers==5.27.1
       - mypy==2.5.0

@@ -104,7 +104,6 @@ def time_save(spec):
 
 
 def time_loading(request):
-    import peer_imports  # noqa: F401
     from torchvision import datasets, transforms
 
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]

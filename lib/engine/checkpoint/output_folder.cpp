@@ -220,7 +220,8 @@ UniqueFd OutputFolder::write(const fs::path& name, std::span<const std::string_v
 
 void OutputFolder::remove(const fs::path& name) const {
   const fs::path doomed = claim_ / name.filename();
-  if (::rename((folder_ / name).c_str(), doomed.c_str()) == 0) ::unlink(doomed.c_str());
+  std::error_code ignored;
+  if (::rename((folder_ / name).c_str(), doomed.c_str()) == 0) fs::remove_all(doomed, ignored);
 }
 
 }  // namespace dtrain::engine

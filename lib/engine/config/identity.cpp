@@ -21,6 +21,7 @@ const std::vector<std::string> kLocal = {
 const std::vector<std::string> kIncidental = {"checkpoint",
                                               "data.classes",
                                               "parallel.shard",
+                                              "parallel.blocks",
                                               "train.channels_last",
                                               "train.log_every",
                                               "train.micro_batch_size",

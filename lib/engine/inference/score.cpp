@@ -70,7 +70,7 @@ std::optional<Score> score_weights(const JobSource& source, const std::filesyste
   confirm_same_job(facts, 0, device, group);
   const auto trainable =
       make_trainable({trained.model, teacher, objective, {}, train.precision, train.channels_last});
-  trainable->prepare(device);
+  trainable->prepare(device, /*with_parameters=*/true);
   const auto evaluation = evaluate(*trainable, split, loading, group, [] { return false; });
   group.close();
   if (std::isnan(evaluation->metric("loss"))) {

@@ -1,4 +1,5 @@
 #include "dtrain/engine/kernels/kernels.hpp"
+#include "dtrain/engine/kernels/overrides.hpp"
 
 namespace dtrain::engine::kernels {
 
@@ -9,5 +10,6 @@ std::optional<Normalised> batch_norm2d(const Tensor&, const Tensor&, const Tenso
   return {};
 }
 std::optional<Tensor> self_attention(const Tensor&) { return {}; }
+std::shared_ptr<void> override_operators() { return nullptr; }
 
 }  // namespace dtrain::engine::kernels

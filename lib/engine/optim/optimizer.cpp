@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "dtrain/engine/core/pieces.hpp"
+
 namespace dtrain::engine {
 
 Optimizer::Optimizer(const FlatParameters& parameters, std::vector<ParameterGroup> groups,
@@ -12,7 +14,7 @@ Optimizer::Optimizer(const FlatParameters& parameters, std::vector<ParameterGrou
     for (const size_t member : groups_[group].members) {
       const auto& entry = parameters.entries()[member];
       Piece& piece = pieces_[member];
-      piece = {.values = entry.mine.of(parameters.values()),
+      piece = {.values = parameters.own_values(entry),
                .gradient = entry.owned.of(gradients),
                .state_names = groups_[group].rule->state_names(rates[group])};
       for (const std::string& name : piece.state_names) {
@@ -58,6 +60,16 @@ void Optimizer::save(std::map<std::string, Tensor>& tensors, const Sharding& sha
   }
 }
 
+void Optimizer::save_pieces(std::map<std::string, Tensor>& tensors) const {
+  for (const auto& [i, piece] : std::views::enumerate(pieces_)) {
+    if (piece.updates == 0) continue;
+    tensors[key(i, "step")] = at::scalar_tensor(piece.updates, at::kLong);
+    for (const auto& [name, state] : std::views::zip(piece.state_names, piece.state)) {
+      if (state.numel() > 0) tensors[piece_name(key(i, name), parameters_.entries()[i].offset())] = state;
+    }
+  }
+}
+
 void Optimizer::load(const std::map<std::string, Tensor>& tensors) {
   for (size_t i = 0; i < pieces_.size(); ++i) {
     const auto updates = tensors.find(key(i, "step"));
@@ -67,11 +79,14 @@ void Optimizer::load(const std::map<std::string, Tensor>& tensors) {
     const auto& entry = parameters_.entries()[i];
     if (entry.mine.size == 0) continue;
     for (size_t slot = 0; slot < piece.state.size(); ++slot) {
+      if (entry.tensor.is_contiguous()) {
+        copy_stretch(tensors, key(i, piece.state_names[slot]), entry.offset(), piece.state[slot]);
+        continue;
+      }
       const Tensor in_memory_order = at::empty({entry.whole.size});
       FlatParameters::view(entry, in_memory_order, entry.whole.begin)
           .copy_(tensors.at(key(i, piece.state_names[slot])));
-      piece.state[slot].copy_(
-          in_memory_order.narrow(0, entry.mine.begin - entry.whole.begin, entry.mine.size));
+      piece.state[slot].copy_(in_memory_order.narrow(0, entry.offset(), entry.mine.size));
     }
   }
 }

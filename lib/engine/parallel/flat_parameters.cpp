@@ -16,25 +16,41 @@ constexpr int64_t kAlignment = 16;  // Floats in a cache line.
 
 FlatParameters::FlatParameters(const std::vector<NamedParameter>& parameters, int64_t bucket_bytes, int shard,
                                int shards)
-    : shards_(shards), entries_(parameters.size()), buckets_(1) {
+    : shards_(shards), is_whole_(true), entries_(parameters.size()) {
+  std::vector<size_t> members;
+  int64_t bytes = 0;
   for (size_t i = parameters.size(); i-- > 0;) {
-    Bucket& bucket = buckets_.back();
-    const int64_t size = parameters[i].tensor.numel();
-    entries_[i] = {parameters[i], buckets_.size() - 1, {bucket.whole.begin + bucket.whole.size, size}};
-    bucket.entries.push_back(i);
-    bucket.whole.size += round_up(size, kAlignment);
-    if (i > 0 && bucket.whole.size * int64_t{sizeof(float)} < bucket_bytes) continue;
-    close_bucket(bucket, shard);
-    if (i > 0) buckets_.push_back({.whole = {bucket.whole.begin + bucket.whole.size, 0}});
+    members.push_back(i);
+    bytes += round_up(parameters[i].tensor.numel(), kAlignment) * int64_t{sizeof(float)};
+    if (i > 0 && bytes < bucket_bytes) continue;
+    add_bucket(parameters, std::exchange(members, {}), shard);
+    bytes = 0;
   }
-  const Span last = buckets_.back().whole;
-  values_ = at::zeros({last.begin + last.size}, parameters.at(0).tensor.options());
+  values_ = at::zeros({size()}, parameters.at(0).tensor.options());
   for (const Entry& entry : entries_) {
     entry.tensor.set_data(view(entry, values_).copy_(entry.tensor.detach()));
   }
 }
 
-void FlatParameters::close_bucket(Bucket& bucket, int shard) {
+FlatParameters::FlatParameters(const std::vector<NamedParameter>& parameters,
+                               const std::vector<std::vector<size_t>>& buckets, int shard, int shards,
+                               at::Device device)
+    : shards_(shards), is_whole_(false), entries_(parameters.size()) {
+  for (const std::vector<size_t>& members : buckets) add_bucket(parameters, members, shard);
+  values_ = at::zeros({size() / shards}, parameters.at(0).tensor.options().device(device));
+  for (const Entry& entry : entries_) {
+    own_values(entry).copy_(entry.tensor.detach().view(-1).narrow(0, entry.offset(), entry.mine.size));
+  }
+}
+
+void FlatParameters::add_bucket(const std::vector<NamedParameter>& parameters,
+                                const std::vector<size_t>& members, int shard) {
+  Bucket& bucket = buckets_.emplace_back(Bucket{.whole = {size(), 0}, .entries = members});
+  for (const size_t index : members) {
+    const int64_t count = parameters[index].tensor.numel();
+    entries_[index] = {parameters[index], buckets_.size() - 1, {size(), count}};
+    bucket.whole.size += round_up(count, kAlignment);
+  }
   bucket.whole.size = round_up(bucket.whole.size, kAlignment * shards_);
   bucket.owned = {bucket.whole.begin / shards_, bucket.whole.size / shards_};
   bucket.mine = {bucket.whole.begin + shard * bucket.owned.size, bucket.owned.size};
@@ -52,15 +68,13 @@ void FlatParameters::close_bucket(Bucket& bucket, int shard) {
 
 void FlatParameters::require_in_place() const {
   for (const Entry& entry : entries_) {
-    if (entry.tensor.storage().is_alias_of(values_.storage())) continue;
+    if (!is_whole_ || entry.tensor.storage().is_alias_of(values_.storage())) continue;
     throw UsageError("the model has replaced the data of {}, so it cannot be trained. Change it in place",
                      entry.name);
   }
 }
 
-Tensor FlatParameters::new_owned_buffer() const {
-  return at::zeros({values_.numel() / shards_}, values_.options());
-}
+Tensor FlatParameters::new_owned_buffer() const { return at::zeros({size() / shards_}, values_.options()); }
 
 Tensor FlatParameters::view(const Entry& entry, const Tensor& buffer, int64_t origin) {
   return buffer.as_strided(entry.tensor.sizes(), entry.tensor.strides(),

@@ -98,27 +98,33 @@ void Gradients::send(size_t index) {
   const auto& layout = parameters_.buckets()[index];
   Bucket& bucket = buckets_[index];
   for (const size_t entry : layout.entries) {
-    if (!used_[entry]) local_view(entry).zero_();
+    if (!used_[entry] || !bucket.local.defined()) local_view(entry).zero_();
   }
+  if (!sharding_.keeps_local_gradients())
+    wait();  // Lets go of the bucket before, so that only one is in flight.
+  ++bucket.sums;
   if (sharding_.alone()) return;
   const Tensor outgoing = bucket.local.to(exchange_type_);
-  if (!sharding_.keeps_local_gradients()) {
-    wait();  // Lets go of the bucket before, so that only one is in flight.
-    bucket.local.reset();
-  }
+  if (!sharding_.keeps_local_gradients()) bucket.local.reset();
   const Tensor place = layout.owned.of(owned_);
-  auto [sending, sum] = sharding_.reduce(outgoing, place);
+  auto [sending, sum] = sharding_.reduce(outgoing, bucket.sums > 1 ? at::empty_like(place) : place);
   bucket.sending = std::move(sending);
   if (!sum.is_same(place)) bucket.summed = std::move(sum);
 }
 
 void Gradients::discard() {
   store_held();
+  finish();
   used_.assign(used_.size(), false);
 }
 
 std::vector<bool> Gradients::flush() {
-  while (sent_ < buckets_.size()) send(sent_++);
+  for (size_t i = sent_; i < buckets_.size(); ++i) {
+    if (buckets_[i].sums == 0) send(i);
+    if (sharding_.keeps_local_gradients() || !buckets_[i].local.defined()) continue;
+    throw UsageError("{} got a gradient after its block's backward pass. Choose other parallel.blocks",
+                     parameters_.entries()[parameters_.buckets()[i].entries.front()].name);
+  }
   sent_ = 0;
   overlapping_ = false;
   return std::exchange(used_, std::vector<bool>(used_.size()));
@@ -128,8 +134,15 @@ void Gradients::wait() {
   for (size_t i = 0; i < buckets_.size(); ++i) {
     buckets_[i].sending.wait();
     const Tensor summed = std::exchange(buckets_[i].summed, {});
-    if (summed.defined()) parameters_.buckets()[i].owned.of(owned_).copy_(summed);
+    if (!summed.defined()) continue;
+    const Tensor place = parameters_.buckets()[i].owned.of(owned_);
+    buckets_[i].sums > 1 ? place.add_(summed) : place.copy_(summed);
   }
+}
+
+void Gradients::finish() {
+  wait();
+  for (Bucket& bucket : buckets_) bucket.sums = 0;
 }
 
 Tensor Gradients::squared_norm() const {

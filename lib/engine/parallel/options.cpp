@@ -16,13 +16,17 @@ DdpOptions DdpOptions::read(const Options& options) {
 }
 
 ParallelOptions ParallelOptions::read(const Options& options, bool on_gpu) {
-  static const std::map<std::string, ShardingStrategy> kModes = {{"none", ShardingStrategy::kNone},
-                                                                 {"optimizer", ShardingStrategy::kOptimizer},
-                                                                 {"gradients", ShardingStrategy::kGradients}};
-  return {.shard = kModes.at(options.choice("shard", "none", {"none", "optimizer", "gradients"})),
-          .sync_batch_norm = options.flag("sync_batch_norm", false),
-          .ddp = DdpOptions::read(options.section("ddp")),
-          .process_group = ProcessGroupOptions::read(options.section("process_group"), on_gpu)};
+  static const std::map<std::string, ShardingStrategy> kModes = {
+      {"none", ShardingStrategy::kNone},
+      {"optimizer", ShardingStrategy::kOptimizer},
+      {"gradients", ShardingStrategy::kGradients},
+      {"parameters", ShardingStrategy::kParameters}};
+  return {
+      .shard = kModes.at(options.choice("shard", "none", {"none", "optimizer", "gradients", "parameters"})),
+      .blocks = options.texts("blocks"),
+      .sync_batch_norm = options.flag("sync_batch_norm", false),
+      .ddp = DdpOptions::read(options.section("ddp")),
+      .process_group = ProcessGroupOptions::read(options.section("process_group"), on_gpu)};
 }
 
 }  // namespace dtrain::engine

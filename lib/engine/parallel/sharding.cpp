@@ -32,25 +32,15 @@ class Replicated : public Sharding {
   }
 };
 
-/// Every rank holds all the parameters, and updates one shard of each bucket.
-class Zero : public Sharding {
+/// Every rank holds all the parameters.
+class Zero : public Sharded {
  public:
   Zero(const std::vector<NamedParameter>& parameters, int64_t bucket_bytes, Group& group,
        bool shards_gradients)
-      : Sharding({parameters, bucket_bytes, group.rank(), group.size()}, group),
+      : Sharded({parameters, bucket_bytes, group.rank(), group.size()}, group),
         shards_gradients_(shards_gradients) {}
 
-  Tensor local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const override {
-    return at::zeros({bucket.whole.size}, owned.options());
-  }
   bool keeps_local_gradients() const override { return !shards_gradients_; }
-
-  Reduction reduce(const Tensor& local, const Tensor& place) const override {
-    const Tensor sum = local.dtype() == place.dtype() ? place : at::empty_like(place, local.options());
-    return {group().reduce_scatter(sum, local), sum};
-  }
-
-  void sum_over_shards(const Tensor& figure) const override { group().all_reduce(figure).wait(); }
 
   void share_updates() const override {
     const Tensor& values = parameters().values();
@@ -61,26 +51,31 @@ class Zero : public Sharding {
     for (Work& gather : gathers) gather.wait();
   }
 
-  bool gathers_together() const override { return true; }
-  bool gets_whole_state() const override { return group().rank() == 0; }
-
-  Tensor gather(const Tensor& owned) const override {
-    Tensor flat = gets_whole_state() ? at::empty({parameters().values().numel()}) : Tensor();
-    for (const auto& bucket : parameters().buckets()) {
-      const Tensor whole = at::empty({bucket.whole.size}, owned.options());
-      group().all_gather(whole, bucket.owned.of(owned)).wait();
-      const Tensor received =
-          group().receive(group().download(flat.defined() ? whole : whole.narrow(0, 0, 0)));
-      if (flat.defined()) bucket.whole.of(flat).copy_(received);
-    }
-    return flat;
-  }
-
  private:
   bool shards_gradients_;
 };
 
 }  // namespace
+
+Tensor Sharded::local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const {
+  return at::zeros({bucket.whole.size}, owned.options());
+}
+
+Sharding::Reduction Sharded::reduce(const Tensor& local, const Tensor& place) const {
+  const Tensor sum = local.dtype() == place.dtype() ? place : at::empty_like(place, local.options());
+  return {group().reduce_scatter(sum, local), sum};
+}
+
+Tensor Sharded::gather(const Tensor& owned) const {
+  Tensor flat = gets_whole_state() ? at::empty({owned.numel() * group().size()}) : Tensor();
+  for (const auto& bucket : parameters().buckets()) {
+    const Tensor whole = at::empty({bucket.whole.size}, owned.options());
+    group().all_gather(whole, bucket.owned.of(owned)).wait();
+    const Tensor received = group().receive(group().download(flat.defined() ? whole : whole.narrow(0, 0, 0)));
+    if (flat.defined()) bucket.whole.of(flat).copy_(received);
+  }
+  return flat;
+}
 
 std::unique_ptr<Sharding> Sharding::make(ShardingStrategy strategy,
                                          const std::vector<NamedParameter>& parameters, int64_t bucket_bytes,

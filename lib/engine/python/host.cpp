@@ -4,6 +4,7 @@
 
 #include "components.hpp"
 #include "dtrain/common/json.hpp"
+#include "dtrain/engine/kernels/overrides.hpp"
 #include "dtrain/engine/worker/fit.hpp"
 #include "dtrain/engine/worker/worker.hpp"
 
@@ -36,6 +37,7 @@ void install_host() { static Host host; }
 
 void become_worker(std::vector<std::string> words) {
   install_host();
+  const auto overrides = kernels::override_operators();
   auto pointers = words | std::views::transform([](std::string& word) { return word.data(); }) |
                   std::ranges::to<std::vector>();
   run_worker(static_cast<int>(pointers.size()), pointers.data());
@@ -43,6 +45,7 @@ void become_worker(std::vector<std::string> words) {
 
 std::string fit_job(std::string path, std::string text, bool may_regroup) {
   install_host();
+  const auto overrides = kernels::override_operators();
   const FitResult result = fit({std::move(path), std::move(text)}, may_regroup);
   nlohmann::ordered_json json{{"status", result.status},
                               {"output", result.output.native()},

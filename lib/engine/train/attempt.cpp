@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dtrain/common/clock.hpp"
+#include "dtrain/engine/core/spill.hpp"
 #include "dtrain/engine/train/agreement.hpp"
 #include "selection.hpp"
 
@@ -17,7 +18,7 @@ Attempt::Attempt(const Job& job, Supervisor& supervisor, Recorder& recorder, con
       device_(device),
       group_(placement, job.parallel.process_group, device, supervisor.watch()) {}
 
-void Attempt::join(const std::optional<TensorFile>& kept, bool regroups) {
+void Attempt::join(const std::optional<TensorFile>& kept, bool regroups, const NamedTensors& initial) {
   // The job is that of the worker whose state has come furthest, or else rank 0's. Nothing is written before
   // all are known to share it.
   const auto progress = gather_numbers(kept ? state_in(*kept).progress() : -1, group_);
@@ -25,8 +26,11 @@ void Attempt::join(const std::optional<TensorFile>& kept, bool regroups) {
   confirm_same_job(job_.identity.shared(), source, device_, group_);
   recorder_.reopen(placement_);
 
-  keeper_ = supervisor_.open_keeper(group_.rank(), regroups);
-  const auto [agreed, saved] = progress[source] >= 0 ? from_memory(kept, progress, source) : from_outside();
+  keeper_ = supervisor_.open_keeper(group_.rank(), regroups && is_replicated(job_.parallel.shard));
+  const auto [agreed, saved] = [&] {
+    if (job_.parallel.shards_parameters()) return from_shards(initial);
+    return progress[source] >= 0 ? from_memory(kept, progress, source) : from_outside();
+  }();
   State state = state_in(agreed);
   if (state.step > job_.steps()) {
     throw UsageError("{} has been trained for {} steps, and this job has only {}; choose another output",
@@ -60,8 +64,7 @@ Attempt::Origin Attempt::from_memory(const std::optional<TensorFile>& kept,
   return {std::move(held)};
 }
 
-Attempt::Origin Attempt::from_outside() {
-  std::optional<TensorFile> found = recorder_.load();
+Attempt::Origin Attempt::choose(std::optional<TensorFile> found) {
   std::optional<TensorFile> committed = keeper_ ? keeper_->restore() : std::nullopt;
   const bool is_newer =
       committed && (!found || state_in(*committed).progress() > state_in(*found).progress());
@@ -73,13 +76,50 @@ Attempt::Origin Attempt::from_outside() {
                                        placement_.attempt);
   }
   const bool saved = gather_numbers(is_newer ? 0 : 1, group_)[0] == 1;
-  if (!found && group_.rank() == 0) {
-    found = {.metadata = {{State::kKey, State{.started_at = wall_seconds()}.encode()}}};
+  return {std::move(found).value_or(TensorFile()), saved};
+}
+
+Attempt::Origin Attempt::from_outside() {
+  auto [found, saved] = choose(recorder_.load());
+  if (found.metadata.empty() && group_.rank() == 0) {
+    found.metadata[State::kKey] = State{.started_at = wall_seconds()}.encode();
     for (const auto& [name, tensor] : job_.stages.front().trainable->state_dict()) {
-      found->tensors[kModelPrefix + name] = tensor.clone();
+      found.tensors[kModelPrefix + name] = tensor.clone();
     }
   }
-  return {hand_over(std::move(found).value_or(TensorFile()), 0, device_, group_), saved};
+  return {hand_over(std::move(found), 0, device_, group_), saved};
+}
+
+Attempt::Origin Attempt::from_shards(const NamedTensors& initial) {
+  std::optional<TensorFile> checkpoint = recorder_.load();
+  const int64_t step = gather_numbers(checkpoint ? state_in(*checkpoint).step : -1, group_).front();
+  if (step >= 0 && !checkpoint) {
+    const std::filesystem::path path = job_.output / checkpoint_name(step);
+    checkpoint = TensorFile::parse(map_file(path));
+    open_shards(*checkpoint, path.parent_path());
+  }
+  // Rank 0 has brought an old format up to date.
+  const TensorFile told =
+      hand_over({.metadata = checkpoint.value_or(TensorFile()).metadata}, 0, device_, group_);
+  if (checkpoint) checkpoint->metadata = told.metadata;
+
+  Origin origin = choose(std::move(checkpoint));
+  const auto progress =
+      gather_numbers(origin.state.metadata.empty() ? -1 : state_in(origin.state).progress(), group_);
+  if (std::ranges::count(progress, progress.front()) < group_.size()) {
+    throw Error("the ranks have found different states to go on from");
+  }
+  if (progress.front() >= 0) return origin;
+
+  const SpillEviction eviction;
+  const auto checksums = gather_numbers(checksum_of(initial), group_);
+  const bool differ = std::ranges::count(checksums, checksums.front()) < group_.size();
+  origin.state.metadata[State::kKey] = State{.started_at = wall_seconds()}.encode();
+  for (const auto& [name, tensor] : initial) {
+    if (differ) tensor.copy_(hand_over({{{name, tensor}}}, 0, device_, group_).tensors.at(name));
+    origin.state.tensors[kModelPrefix + name] = tensor;
+  }
+  return origin;
 }
 
 bool Attempt::run() try {
@@ -97,7 +137,7 @@ bool Attempt::run() try {
 
 void Attempt::finish() {
   const State& state = loop_->state();
-  recorder_.write_weights("model.safetensors", loop_->confirmed_weights());
+  loop_->write_weights("model.safetensors", job_.returns_model);
   std::optional<Evaluation> result = state.evaluated ? state.evaluated->eval : std::nullopt;
   if (!result && job_.data.eval) result = loop_->evaluate();
   gather_numbers(0, group_);  // No rank has succeeded before the file is there.

@@ -14,8 +14,8 @@ class Attempt {
           at::Device device);
 
   /// `kept` is the state that this worker has from an earlier attempt. If it `regroups`, it may keep this
-  /// one's.
-  void join(const std::optional<TensorFile>& kept, bool regroups);
+  /// one's. With sharded parameters, `initial` has the model as it was built.
+  void join(const std::optional<TensorFile>& kept, bool regroups, const NamedTensors& initial);
   /// Returns whether the job has finished. Otherwise it was asked to stop, and has saved.
   bool run();
 
@@ -34,6 +34,10 @@ class Attempt {
   Origin from_memory(const std::optional<TensorFile>& kept, const std::vector<int64_t>& progress, int source);
   /// The newer of the keeper's state and the checkpoint, or else the start.
   Origin from_outside();
+  /// The same where each rank reads its own shards.
+  Origin from_shards(const NamedTensors& initial);
+  /// The newer of the two, as rank 0 has them. Nothing if there is neither.
+  Origin choose(std::optional<TensorFile> checkpoint);
   void finish();
 
   const Job& job_;

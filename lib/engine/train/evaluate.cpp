@@ -4,10 +4,12 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "dtrain/engine/train/agreement.hpp"
+
 namespace dtrain::engine {
 
 std::optional<Evaluation> evaluate(Trainable& trainable, const Split& split, Loader::Settings loading,
-                                   Group& group, const std::function<bool()>& give_up) {
+                                   Group& group, const std::function<bool()>& give_up, bool in_step) {
   enum Place : uint8_t { kSamples, kGaveUp, kTallies };
   constexpr int64_t kSums = kTallies + Metrics::kTallies;
   const at::NoGradGuard no_grad;
@@ -23,11 +25,13 @@ std::optional<Evaluation> evaluate(Trainable& trainable, const Split& split, Loa
   batching.global_batch = batching.micro_batch * batching.ranks;
   Loader loader(split, loading, batching.steps());
   trainable.set_training(false);
-  for (int64_t step = 0; step < batching.steps() && !give_up(); ++step) {
+  for (int64_t step = 0; step < batching.steps(); ++step) {
+    if (in_step ? std::ranges::contains(gather_numbers(give_up() ? 1 : 0, group), 1) : give_up()) break;
     const Batch batch = loader.batches(step).front();
-    if (batch.samples == 0) continue;
+    if (batch.samples == 0 && !in_step) continue;
     seed_device(loading.device, Random(Purpose::kForward, {split.seed, step, loading.rank}).next());
     const Objective::Result result = trainable.forward(batch);
+    if (batch.samples == 0) continue;
     sums.add_(result.sums);
     const auto uneven = trainable.counts(batch);
     uneven ? counts.add_(*uneven) : counts.add_(batch.samples);

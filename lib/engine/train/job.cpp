@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dtrain/engine/checkpoint/output_folder.hpp"
+#include "dtrain/engine/core/spill.hpp"
 #include "job_checks.hpp"
 #include "stages.hpp"
 
@@ -31,13 +32,18 @@ Settings fingerprints(const Datasets& datasets, Settings (Dataset::*of)() const)
 
 /// Returns the checksums of their weights.
 Settings read_models(Job& job, const Options& root) {
+  std::optional<SpillAllocation> allocation;
   Settings weights;
   if (root.has("teacher")) {
     job.teacher = build_model(root.section("teacher"), job.seed);
     weights["teacher.weights"] = load_teacher(root.section("teacher"), job.teacher);
   }
   const Options model = root.section("model");
+  if (job.parallel.shards_parameters()) allocation.emplace();
   job.model = build_model(model, job.seed);
+  for (const Tensor& parameter : job.model&& allocation ? job.model->parameters() : std::vector<Tensor>()) {
+    parameter.set_data(spilled(parameter));
+  }
   if (has_weights(model)) weights["model.weights"] = load_weights(model, job.model);
   if (job.model && job.model->takes_tokens()) job.data.expect_tokens();
   return weights;
@@ -65,6 +71,8 @@ Job Job::load(const JobSource& source) {
   job.checkpoint = CheckpointOptions::read(root.section("checkpoint"));
   job.data = Data::read(root.section("data"), job.seed, job.train.channels_last, {});
   job.data.start_pipelines(job.train.threads(job.data));  // Before the model, which they need no copy of.
+  std::optional<SpillEviction> eviction;
+  if (job.parallel.shards_parameters()) eviction.emplace();
   Settings checksums = read_models(job, root);
   read_stages(job, root);
   check_combinations(job, root);

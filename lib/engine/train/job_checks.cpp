@@ -4,6 +4,8 @@
 
 #include <fmt/ranges.h>
 
+#include "dtrain/common/suggestions.hpp"
+#include "dtrain/engine/parallel/blocks.hpp"
 #include "dtrain/engine/train/evaluate.hpp"
 
 namespace dtrain::engine {
@@ -43,6 +45,24 @@ void check_sync_batch_norm(const Job& job, const Options& parallel) {
   if (job.train.cuda_graph == true) {
     parallel.refuse("sync_batch_norm", "it cannot be combined with train.cuda_graph");
   }
+}
+
+void check_blocks(const Job& job, const Options& parallel) {
+  if (!job.parallel.shards_parameters()) {
+    if (parallel.has("blocks")) parallel.note("blocks", "has no effect without shard: parameters");
+    return;
+  }
+  for (const std::string& pattern : job.parallel.blocks) {
+    if (!find_blocks(*job.model, {pattern}).empty()) continue;
+    parallel.refuse("blocks", fmt::format("{:?} matches no module that has parameters; {}", pattern,
+                                          suggest(pattern, job.model->named_modules("", false).keys())));
+  }
+  if (find_blocks(*job.model, job.parallel.blocks).empty()) {
+    parallel.note("shard",
+                  "finds no list of layers, so each pass gathers the whole model. Name parallel.blocks");
+  }
+  if (job.train.cuda_graph == true)
+    parallel.refuse("shard", "parameters cannot be combined with train.cuda_graph");
 }
 
 void check_metrics(const Job& job, const Options& root) {
@@ -106,6 +126,7 @@ void check_combinations(const Job& job, const Options& root) {
   if (job.model->insists_on_sharing() && !job.parallel.sync_batch_norm) {
     root.section("parallel").refuse("sync_batch_norm", "the model has a SyncBatchNorm, so set this to true");
   }
+  check_blocks(job, root.section("parallel"));
   if (job.parallel.sync_batch_norm) check_sync_batch_norm(job, root.section("parallel"));
 }
 

@@ -1,13 +1,15 @@
 #include "loop.hpp"
 
 #include <cmath>
+#include <random>
 
 #include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 
 #include "dtrain/common/clock.hpp"
+#include "dtrain/engine/checkpoint/shards.hpp"
+#include "dtrain/engine/core/spill.hpp"
 #include "dtrain/engine/train/agreement.hpp"
-#include "dtrain/engine/train/evaluate.hpp"
 #include "selection.hpp"
 
 namespace dtrain::engine {
@@ -125,7 +127,7 @@ bool Loop::pause() {
     const auto evaluation = evaluate();
     if (!evaluation) return false;
     if (is_best(*evaluation, state_, job_)) {
-      recorder_.write_weights("best.safetensors", confirmed_weights());
+      write_weights("best.safetensors", /*for_all=*/false);
       gather_numbers(0, group_);  // No rank may count on the file before it is there.
     }
     observe(*evaluation, state_, job_);
@@ -136,6 +138,7 @@ bool Loop::pause() {
   }
   state_.concluded = state_.step;
   if (const Stage& next = job_.stage_after(state_.step); &next != &replica_->stage()) {
+    replica_->weights();  // The next replica starts from the model.
     state_.schedule = {};
     replica_.emplace(job_, next, settings_.loading.device, group_);
   }
@@ -146,32 +149,53 @@ std::optional<Evaluation> Loop::evaluate() {
   // It may come before any trial pass, and changes no weight.
   const auto restore =
       c10::make_scope_exit([before = require_same_bits(false)] { require_same_bits(before); });
-  return engine::evaluate(*replica_->stage().trainable, *job_.data.eval, settings_.loading, group_, [&] {
+  return replica_->evaluate(*job_.data.eval, settings_.loading, [&] {
     supervisor_.watch().check();
     return supervisor_.stop_requested();
   });
 }
 
-NamedTensors Loop::confirmed_weights() {
+/// That the data is still the job's, and that all ranks have the same weights. Nothing is written without
+/// this.
+void Loop::confirm_state() {
   confirm_same_data(job_.data.changed_file(), group_);
-  NamedTensors weights = replica_->weights();
-  if (group_.size() > 1) confirm_same_weights(checksum_of(weights), state_.step, group_);
-  return weights;
+  if (group_.size() == 1 || job_.parallel.shards_parameters()) return;
+  confirm_same_weights(checksum_of(replica_->weights()), state_.step, group_);
+}
+
+void Loop::write_weights(const std::string& name, bool for_all) {
+  confirm_state();
+  NamedTensors weights = replica_->weights(for_all || recorder_.is_open());
+  const SpillEviction eviction;
+  recorder_.write_weights(name, std::move(weights));
 }
 
 void Loop::save() {
   settle(0);
   if (!checkpoints_.begin_save(state_, monotonic_seconds())) return;
-  confirmed_weights();
+  confirm_state();
+  if (job_.parallel.shards_parameters()) return save_shards();
   recorder_.wait();  // First, so that there is only one copy in memory.
   if (recorder_.is_open() || replica_->saves_together()) recorder_.save(snapshot(), state_.step);
+}
+
+/// Training waits for the disk, since a copy of the state is what sharding is meant to save.
+void Loop::save_shards() {
+  const std::filesystem::path checkpoint = job_.output / checkpoint_name(state_.step);
+  const auto tag = static_cast<uint32_t>(gather_numbers(std::random_device()(), group_).front());
+  Shards shards{fmt::format("{}.{:08x}", checkpoint.stem().native(), tag), group_.size()};
+  const TensorFile pieces{replica_->save()};
+  require_unspoilt(pieces, state_.step);
+  shards.write(checkpoint.parent_path(), group_.rank(), pieces);
+  gather_numbers(0, group_);
+  recorder_.save_shards(std::move(shards), state_);
 }
 
 void Loop::commit() {
   settle(0);
   commit_due_ = false;
   settings_.keeper->commit(state_.step, [this] {
-    confirmed_weights();
+    confirm_state();
     return group_.rank() == 0 || replica_->saves_together() ? snapshot() : TensorFile();
   });
 }

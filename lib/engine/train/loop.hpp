@@ -31,9 +31,9 @@ class Loop {
 
   /// Nothing, on all ranks, if one was asked to stop meanwhile.
   std::optional<Evaluation> evaluate();
-  /// The model's tensors, once all ranks are known to have the same, from data that is still the job's.
-  /// Nothing is written without this check.
-  NamedTensors confirmed_weights();
+  /// Writes the model's tensors to that file. If they are sharded, every rank's model is left with them too
+  /// if `for_all`.
+  void write_weights(const std::string& name, bool for_all);
   TensorFile snapshot();
 
   const Settings& settings() const { return settings_; }
@@ -51,7 +51,9 @@ class Loop {
   void step(const std::vector<Batch>& rounds);
   void settle(size_t leaving);
   bool pause();
+  void confirm_state();
   void save();
+  void save_shards();
   void commit();
   void log(const Row& row);
   Row row_now() const;

@@ -2,6 +2,7 @@
 
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/engine/checkpoint/output_folder.hpp"
+#include "dtrain/engine/parallel/blocks.hpp"
 #include "dtrain/engine/train/job.hpp"
 
 namespace dtrain::engine {
@@ -102,6 +103,12 @@ std::string describe_plan(const Job& job, int ranks) {
       row("Steps", fmt::format("{}: {} of {}", job.steps(),
                                describe_length(job.steps(), job.steps_per_epoch()), job.steps_per_epoch()));
   text += row("Batch", describe_batches(job.batching(ranks)));
+  if (job.parallel.shards_parameters()) {
+    const auto blocks = find_blocks(*job.model, job.parallel.blocks);
+    text += row(
+        "Blocks",
+        some_of(blocks | std::views::transform(&Block::name) | std::ranges::to<std::vector>(), kNamesShown));
+  }
   for (size_t i = 0; i < job.stages.size(); ++i) {
     const Stage& stage = job.stages[i];
     if (job.stages.size() > 1) {

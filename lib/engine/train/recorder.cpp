@@ -20,6 +20,7 @@ std::optional<TensorFile> Recorder::load() {
     std::string& text = found->metadata.at(State::kKey);
     text = State::decode_format_1(text, job_.steps_per_epoch(), MetricsLog::evaluations(*folder_)).encode();
   }
+  if (found && !job_.parallel.shards_parameters()) join_pieces(*found);
   return found;
 }
 
@@ -47,6 +48,28 @@ void Recorder::save(TensorFile state, int64_t step) {
   if (!is_open()) return;
   job_.labels.add_to(state);
   checkpoints_->save(std::move(state), step);
+}
+
+void Recorder::save_shards(Shards shards, const State& state) {
+  if (!is_open()) return;
+  for (int rank = 0; rank < shards.ranks; ++rank) {
+    const std::filesystem::path file = shards.file(job_.output / checkpoint_name(0).parent_path(), rank);
+    if (exists(file)) continue;
+    throw PermanentError(
+        "rank 0 cannot see {}, which rank {} has written. With parallel.shard: parameters, put the output on "
+        "a file system that all nodes share",
+        file.native(), rank);
+  }
+  std::map<const void*, std::string> first_names;
+  for (const auto& item : job_.model->named_parameters()) {
+    const auto [first, is_new] = first_names.emplace(item.value().unsafeGetTensorImpl(), item.key());
+    shards.shapes[item.key()] = item.value().sizes().vec();
+    if (!is_new) shards.aliases[item.key()] = first->second;
+  }
+  TensorFile checkpoint{.metadata = {{State::kKey, state.encode()}}};
+  shards.name_in(checkpoint);
+  save(std::move(checkpoint), state.step);
+  wait();
 }
 
 void Recorder::wait() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "dtrain/engine/checkpoint/checkpoints.hpp"
+#include "dtrain/engine/checkpoint/shards.hpp"
 #include "dtrain/engine/logs/metrics_log.hpp"
 #include "messages.hpp"
 #include "state.hpp"
@@ -18,7 +19,7 @@ class Recorder {
   void reopen(const Placement& placement);
   bool is_open() const { return folder_.has_value(); }
 
-  /// The newest checkpoint, in today's format.
+  /// The newest checkpoint, in today's format. It is in pieces only for a job with sharded parameters.
   std::optional<TensorFile> load();
   /// Makes the logs end where `state` is. Throws UsageError if there is training left, and no room to save
   /// it.
@@ -26,6 +27,9 @@ class Recorder {
 
   void log(const Row& row);
   void write_weights(const std::string& name, NamedTensors weights) const;
+
+  /// Makes a checkpoint of shards that all ranks have written, and waits for the disk.
+  void save_shards(Shards shards, const State& state);
 
   // As Checkpoints has them.
   void save(TensorFile state, int64_t step);

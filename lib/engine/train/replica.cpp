@@ -3,25 +3,20 @@
 #include <cmath>
 
 #include <ATen/ATen.h>
-#include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/engine/checkpoint/checkpoints.hpp"
 #include "dtrain/engine/device/gpu_runtime.hpp"
+#include "dtrain/engine/train/evaluate.hpp"
 
 namespace dtrain::engine {
 namespace {
 
-const std::vector<NamedParameter>& prepared(Trainable& trainable, at::Device device) {
-  trainable.prepare(device);
-  return trainable.parameters();
-}
-
 /// An unused parameter holds its bucket back, which would change its order among SyncBatchNorm's collectives.
 bool may_overlap(const ParallelOptions& options) {
-  return !options.sync_batch_norm || !options.ddp.find_unused_parameters;
+  return !options.shards_parameters() && (!options.sync_batch_norm || !options.ddp.find_unused_parameters);
 }
 
 Tree pass_inputs(const Batch& batch, const Tensor& weights, double scale) {
@@ -36,8 +31,8 @@ Replica::Replica(const Job& job, const Stage& stage, at::Device device, Group& g
       trainable_(*stage.trainable),
       device_(device),
       group_(group),
-      sharding_(Sharding::make(job.parallel.shard, prepared(trainable_, device),
-                               job.parallel.ddp.bucket_bytes, group)),
+      sharding_(make_sharding()),
+      full_(dynamic_cast<FullSharding*>(sharding_.get())),
       buffers_(trainable_.buffers(), device),
       gradients_(*sharding_, job.parallel.ddp.exchange_type, may_overlap(job.parallel)),
       optimizer_(sharding_->parameters(), stage.groups, stage.schedule.rates({}), gradients_.owned()),
@@ -46,6 +41,15 @@ Replica::Replica(const Job& job, const Stage& stage, at::Device device, Group& g
   pool_ = std::make_shared<StatisticsPool>(
       StatisticsPool{[&group](const Tensor& sums) { group.all_reduce(sums).wait(); }});
   trainable_.share_statistics(pool_);
+}
+
+std::unique_ptr<Sharding> Replica::make_sharding() {
+  const ParallelOptions& parallel = job_.parallel;
+  trainable_.prepare(device_, /*with_parameters=*/!parallel.shards_parameters());
+  if (parallel.shards_parameters()) {
+    return FullSharding::make(*job_.model, trainable_.parameters(), parallel.blocks, device_, group_);
+  }
+  return Sharding::make(parallel.shard, trainable_.parameters(), parallel.ddp.bucket_bytes, group_);
 }
 
 Replica::~Replica() { trainable_.share_statistics(nullptr); }
@@ -68,7 +72,8 @@ void Replica::backward(const std::vector<Batch>& rounds, int64_t global_samples,
   loss_ = at::zeros({}, weights.options());
   for (int64_t round = 0; round < std::ssize(rounds); ++round) {
     const Batch& batch = rounds[round];
-    if (batch.samples == 0 && !pool_) continue;  // Only SyncBatchNorm needs a rank that has no samples.
+    // A rank without samples is needed only where the model has collectives in it.
+    if (batch.samples == 0 && !pool_ && full_ == nullptr) continue;
     if (pool_) pool_->standing_in = batch.samples == 0;
     if (!std::exchange(is_prepared_, true)) prepare_gpu(batch, weights);
     seed_device(device_, Random(Purpose::kForward, {job_.seed, step, round, group_.rank()}).next());
@@ -79,23 +84,33 @@ void Replica::backward(const std::vector<Batch>& rounds, int64_t global_samples,
 }
 
 Tensor Replica::pass(const Batch& batch, const Tensor& weights, double scale) {
+  if (full_ != nullptr) full_->begin_pass([this](size_t bucket) { gradients_.send(bucket); });
   const Tensor loss = (trainable_.forward(batch).sums * weights).sum();
+  if (full_ != nullptr) full_->begin_backward();
   if (loss.requires_grad()) {
     const Tensor gradient = at::full({}, scale, loss.options());
     interpreter() != nullptr ? interpreter()->backward(loss, gradient) : loss.backward(gradient);
   }
+  if (full_ != nullptr) full_->end_pass();
   return loss.detach();
+}
+
+std::optional<Evaluation> Replica::evaluate(const Split& split, const Loader::Settings& loading,
+                                            const std::function<bool()>& give_up) {
+  if (full_ != nullptr) full_->begin_pass();
+  auto result = engine::evaluate(trainable_, split, loading, group_, give_up, /*in_step=*/full_ != nullptr);
+  if (full_ != nullptr) full_->end_pass();
+  return result;
 }
 
 /// A trial pass shows whether each kernel is repeatable, and how much memory a graph would hold.
 void Replica::prepare_gpu(const Batch& batch, const Tensor& weights) {
   const Tree inputs = pass_inputs(batch, weights, 1);
   const auto function = [&](const Tree& given) { return differentiate(given, batch.samples); };
-  const bool may_replay = job_.train.cuda_graph.value_or(trainable_.is_replayable());
+  const bool may_replay = job_.train.cuda_graph.value_or(trainable_.is_replayable() && full_ == nullptr);
   const auto try_pass = [&] {  // On a copy, since a first layer may work in place.
     const Tree copy = inputs.transform([](const Tensor& leaf) { return leaf.clone(); });
     if (may_replay) return static_cast<void>(function(copy));
-    const auto discard = c10::make_scope_exit([&] { gradients_.discard(); });
     pass({copy.list()[0], copy.list()[1], batch.samples}, weights, 1);
   };
   try {
@@ -104,8 +119,10 @@ void Replica::prepare_gpu(const Batch& batch, const Tensor& weights) {
     unrepeatable_ = unrepeatable_operation(error.what());
     if (!unrepeatable_) throw;
     require_same_bits(false);
+    if (full_ != nullptr) full_->end_pass();
     try_pass();
   }
+  gradients_.discard();
   if (job_.train.cuda_graph.value_or(should_replay())) replay_.emplace(inputs, function);
   buffers_.roll_back();
 }
@@ -113,7 +130,7 @@ void Replica::prepare_gpu(const Batch& batch, const Tensor& weights) {
 /// A graph keeps a pass's memory for itself, and no bucket leaves before all of it has run.
 bool Replica::should_replay() const {
   const bool loses_overlap = group_.size() > 1 && sharding_->parameters().buckets().size() > 1;
-  return trainable_.is_replayable() && !pool_ && !loses_overlap &&
+  return trainable_.is_replayable() && !pool_ && full_ == nullptr && !loses_overlap &&
          gpu_runtime()->peak_over_free_memory(device_) < 0.25;
 }
 
@@ -168,7 +185,7 @@ Summary Replica::exchange(Flags flags) {
   summed_buffers_ = all.narrow(0, head, buffers_.size());
   if (group_.rank() == 0) buffers_.pack(summed_buffers_);
   Work summing = group_.all_reduce(all);
-  gradients_.wait();
+  gradients_.finish();
   summing.wait();
   return {group_.download(all.narrow(0, 0, head)), group_.size()};
 }
@@ -241,30 +258,49 @@ bool Replica::update(const Summary& summary, const std::vector<Rate>& rates, dou
   return true;
 }
 
-NamedTensors Replica::weights() {
+NamedTensors Replica::buffers() {
   buffers_.roll_back();
-  return trainable_.state_dict();
+  NamedTensors found;
+  for (const auto& item : job_.model->named_buffers()) found[item.key()] = item.value().detach();
+  return found;
+}
+
+NamedTensors Replica::weights(bool wanting) {
+  NamedTensors found = buffers();
+  found.merge(full_ != nullptr ? full_->gather_whole(wanting) : trainable_.state_dict());
+  return found;
 }
 
 NamedTensors Replica::save() {
   NamedTensors tensors;
-  optimizer_.save(tensors, *sharding_);
-  if (!sharding_->gets_whole_state()) return {};
-  for (const auto& [name, tensor] : weights()) {
+  if (full_ != nullptr) {
+    tensors = full_->pieces(kModelPrefix);
+    optimizer_.save_pieces(tensors);
+  } else {
+    optimizer_.save(tensors, *sharding_);
+    if (!sharding_->gets_whole_state()) return {};
+  }
+  for (const auto& [name, tensor] : full_ != nullptr ? buffers() : weights()) {
     tensors[kModelPrefix + name] = tensor.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
   }
   return tensors;
 }
 
 void Replica::load(const NamedTensors& tensors) {
-  trainable_.load_state_dict(tensors, kModelPrefix);
+  if (full_ != nullptr) {
+    full_->load(tensors, kModelPrefix);
+    for (const auto& [name, buffer] : buffers()) buffer.copy_(tensors.at(kModelPrefix + name));
+  } else {
+    trainable_.load_state_dict(tensors, kModelPrefix);
+  }
   buffers_.adopt_all();
   optimizer_.load(tensors);
 }
 
 std::string Replica::describe() const {
   return fmt::format("{} and {} of optimizer state",
-                     counted(sharding_->parameters().buckets().size(), "gradient bucket"),
+                     full_ != nullptr ? "a shard of " + counted(full_->blocks(), "block")
+                                      : counted(sharding_->parameters().buckets().size(), "gradient bucket"),
                      bytes_text(optimizer_.state_bytes()));
 }
 

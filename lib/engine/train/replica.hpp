@@ -2,6 +2,7 @@
 
 #include "checkpoint_policy.hpp"
 #include "dtrain/engine/parallel/flat_buffers.hpp"
+#include "dtrain/engine/parallel/full_sharding.hpp"
 #include "dtrain/engine/parallel/gradients.hpp"
 #include "dtrain/engine/train/job.hpp"
 
@@ -54,12 +55,18 @@ class Replica {
   /// Returns false, having changed no weight, if the scaled gradients have overflowed.
   bool update(const Summary& summary, const std::vector<Rate>& rates, double scale);
 
-  /// Views of the model's tensors, as of the last update.
-  NamedTensors weights();
+  /// Views of the model's tensors, as of the last update. With sharded parameters all ranks must call this,
+  /// and those that are not `wanting` them get only the buffers. The others' models are left with them.
+  NamedTensors weights(bool wanting = true);
   /// Host copies of those and of the optimizer's. If it saves_together(), all ranks must call this.
+  /// With sharded parameters, they are views of this rank's pieces.
   NamedTensors save();
   bool saves_together() const { return sharding_->gathers_together(); }
   void load(const NamedTensors& tensors);
+
+  /// See engine::evaluate.
+  std::optional<Evaluation> evaluate(const Split& split, const Loader::Settings& loading,
+                                     const std::function<bool()>& give_up);
 
   /// The name of an operation that kept passes from being repeatable, once.
   std::optional<std::string> take_unrepeatable() { return std::exchange(unrepeatable_, std::nullopt); }
@@ -69,6 +76,8 @@ class Replica {
   std::string describe() const;
 
  private:
+  std::unique_ptr<Sharding> make_sharding();
+  NamedTensors buffers();
   Tensor term_weights(const std::vector<Batch>& rounds, int64_t global_samples);
   Tensor pass(const Batch& batch, const Tensor& weights, double scale);
   void prepare_gpu(const Batch& batch, const Tensor& weights);
@@ -86,6 +95,7 @@ class Replica {
   Group& group_;
   std::shared_ptr<StatisticsPool> pool_;  ///< With SyncBatchNorm.
   std::unique_ptr<Sharding> sharding_;
+  FullSharding* full_;  ///< The same, if it is one.
   FlatBuffers buffers_;
   Gradients gradients_;
   Optimizer optimizer_;

@@ -15,11 +15,11 @@ class ModelTrainable : public Trainable {
     engine::load_state_dict(*parts_.model, tensors, prefix);
   }
 
-  void prepare(at::Device device) override {
+  void prepare(at::Device device, bool with_parameters) override {
     for (const auto& model : {parts_.teacher, parts_.model}) {
       if (!model) continue;
       for (const Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
-      model->place(device, parts_.channels_last, /*with_parameters=*/true);
+      model->place(device, parts_.channels_last, with_parameters || model == parts_.teacher);
     }
     for (const NamedParameter& parameter : parts_.parameters) {
       parameter.tensor.set_requires_grad(true);

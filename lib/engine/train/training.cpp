@@ -5,7 +5,11 @@
 namespace dtrain::engine {
 
 Training::Training(const Job& job, Supervisor& supervisor, bool regroups)
-    : job_(job), supervisor_(supervisor), regroups_(regroups), recorder_(std::make_unique<Recorder>(job)) {}
+    : job_(job), supervisor_(supervisor), regroups_(regroups), recorder_(std::make_unique<Recorder>(job)) {
+  if (!job.parallel.shards_parameters()) return;
+  initial_ = state_dict(*job.model);  // Training changes only copies of the parameters.
+  for (const auto& item : job.model->named_buffers()) initial_[item.key()] = item.value().detach().clone();
+}
 
 Training::~Training() = default;
 
@@ -14,7 +18,7 @@ bool Training::run(const Placement& placement) try {
   use_device(*device_);
   if (job_.train.on_gpu) require_same_bits(job_.train.deterministic);
   attempt_ = std::make_unique<Attempt>(job_, supervisor_, *recorder_, placement, *device_);
-  attempt_->join(kept_, regroups_);
+  attempt_->join(kept_, regroups_, initial_);
   kept_.reset();
   return attempt_->run();
 } catch (const GroupBroken&) {
@@ -30,7 +34,7 @@ Outcome Training::outcome() const { return attempt_ ? attempt_->outcome() : Outc
 void Training::leave() {
   if (!attempt_) return;
   attempt_->disconnect();
-  if (regroups_ && attempt_->joined()) kept_ = attempt_->snapshot();
+  if (regroups_ && is_replicated(job_.parallel.shard) && attempt_->joined()) kept_ = attempt_->snapshot();
   attempt_.reset();
 }
 
@@ -43,7 +47,8 @@ void Training::save_alone() {
 }
 
 void Training::warm_up(int ranks) {
-  if (job_.train.on_gpu) return;  // Which GPU it will get is not known yet.
+  // Which GPU it will get is not known yet, and a sharded model is too large for one worker.
+  if (job_.train.on_gpu || job_.parallel.shards_parameters()) return;
   Group alone({}, {}, at::kCPU, supervisor_.watch());
   Replica replica(job_, job_.stages.front(), at::kCPU, alone);
   const NamedTensors untouched = replica.save();

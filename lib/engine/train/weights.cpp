@@ -3,6 +3,7 @@
 #include "dtrain/common/json.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/checkpoint/checkpoints.hpp"
+#include "dtrain/engine/checkpoint/shards.hpp"
 #include "dtrain/engine/core/foreign_files.hpp"
 #include "dtrain/engine/device/device.hpp"
 #include "dtrain/engine/train/agreement.hpp"
@@ -48,7 +49,13 @@ void OutputLabels::add_to(TensorFile& file) const {
 
 Weights Weights::read(const std::filesystem::path& path) {
   Weights weights{.bytes = map_file(path)};
-  const TensorFile file = parse(path, weights.bytes);
+  TensorFile file = parse(path, weights.bytes);
+  if (const auto shards = Shards::named_in(file); shards && !shards->are_intact(path.parent_path())) {
+    throw UsageError("cannot load {}: a file of {} beside it is missing or damaged", path.native(),
+                     shards->folder);
+  }
+  open_shards(file, path.parent_path());
+  join_pieces(file, kModelPrefix);
   const std::string_view prefix = file.metadata.contains(kCheckpointFormatKey) ? kModelPrefix : "";
   for (const auto& [name, tensor] : file.tensors) {
     if (name.starts_with(prefix)) weights.tensors[name.substr(prefix.size())] = tensor;

@@ -35,7 +35,8 @@ FitResult fit(const JobSource& source, bool may_regroup) {
   auto& launcher = *new LauncherChannel();  // Its threads may outlive the call.
   FitResult result;
   try {
-    const Job job = Job::load(source);
+    Job job = Job::load(source);
+    job.returns_model = true;
     result.output = job.output;
     if (!job.train.on_gpu) keep_freed_pages();
     const bool regroups = may_regroup && should_regroup(job, launcher);

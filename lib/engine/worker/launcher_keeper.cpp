@@ -1,5 +1,5 @@
 // The engine's end of dtrain/common/kept_state.hpp. Rank 0's own part is the whole state, and the rest are
-// empty.
+// empty, unless each has its own pieces.
 
 #include <fcntl.h>
 #include <poll.h>
@@ -32,19 +32,20 @@ bool write_into(const std::string& path, const EncodedFile& file) {
 class LauncherKeeper : public Keeper {
  public:
   LauncherKeeper(UniqueFd socket, const Watch& watch, int rank, double weight)
-      : socket_(std::move(socket)), watch_(watch), rank_(rank), weight_(weight) {
+      : socket_(std::move(socket)), watch_(watch), weight_(weight) {
     send(state::Open{.protocol = state::kProtocol, .rank = rank, .quiet = true});
   }
 
   std::optional<TensorFile> restore() override {
     const auto opened = receive<state::Opened>(/*wait=*/true);
     due_ = receive<state::Due>(/*wait=*/true);  // So that the first step is kept.
-    for (const std::string& path : opened&& rank_ == 0 ? opened->parts : std::vector<std::string>()) {
+    TensorFile all;
+    for (const std::string& path : opened ? opened->parts : std::vector<std::string>()) {
       TensorFile file = TensorFile::parse(map_file(path));
-      for (auto& [name, tensor] : file.tensors) tensor = tensor.clone();  // The buffer will be used again.
-      if (!file.tensors.empty()) return file;
+      all.tensors.merge(file.tensors);
+      all.metadata.merge(file.metadata);
     }
-    return std::nullopt;
+    return all.tensors.empty() ? std::nullopt : std::optional(std::move(all));
   }
 
   bool is_due(int64_t step) override {
@@ -110,7 +111,6 @@ class LauncherKeeper : public Keeper {
 
   UniqueFd socket_;
   const Watch& watch_;
-  int rank_;
   double weight_;
   LineBuffer unread_;
   std::optional<state::Due> due_;

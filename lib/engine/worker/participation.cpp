@@ -33,10 +33,11 @@ Failed describe_current_exception() try { throw; } catch (const UsageError& erro
   return {{.message = error.what()}};
 }
 
-// A sharded job's state dies with any of its workers, so there is nothing to be gained by surviving.
+// Sharded state dies with any worker, and comes back from the launcher. Only with sharded parameters does a
+// survivor still have the model as it was built, for when the launcher has nothing.
 bool should_regroup(const Job& job, const LauncherChannel& launcher) {
   return launcher.connected() && variable(channel::kRegroupVariable) == "1" &&
-         is_replicated(job.parallel.shard);
+         (is_replicated(job.parallel.shard) || job.parallel.shards_parameters());
 }
 
 int take_part(Training& training, LauncherChannel& launcher, bool regroups, int round) {

@@ -8,7 +8,6 @@ import sys
 import urllib.request
 
 import numpy as np
-import peer_imports  # noqa: F401
 import pytest
 import timm
 import timm.utils

@@ -22,15 +22,23 @@ std::map<std::string, Tensor> model_in(const TensorFile& state);
 /// is trained.
 bool is_spoilt(const TensorFile& state, std::string_view name);
 
+/// Throws NotFinite if any tensor is.
+void require_unspoilt(const TensorFile& state, int64_t step);
+
+/// That of a step's checkpoint, within an output folder.
+std::filesystem::path checkpoint_name(int64_t step);
+
 /// The file of an output folder's newest checkpoint, whole or not; empty if it has none.
 std::filesystem::path newest_checkpoint(const std::filesystem::path& output);
 
-/// The files under checkpoints/ of an output folder: one sealed safetensors file for each step.
+/// The files under checkpoints/ of an output folder: one sealed safetensors file for each step, which
+/// may name Shards.
 class Checkpoints {
  public:
   Checkpoints(const OutputFolder& folder, int64_t keep) : folder_(folder), keep_(keep) {}
 
-  /// The newest one that is whole, telling `warn` of each that it passes over. Nothing if there are none.
+  /// The newest one that is whole, telling `warn` of each that it passes over, with any shards
+  /// open. Nothing if there are none.
   /// Throws UsageError if all are damaged, or one is in a format that this release does not know.
   std::optional<TensorFile> load_newest(const std::function<void(const std::string&)>& warn) const;
 
@@ -45,6 +53,7 @@ class Checkpoints {
 
  private:
   void write(const TensorFile& state, int64_t step) const;
+  void remove_unused_shards(const TensorFile& latest, int64_t step) const;
 
   const OutputFolder& folder_;
   int64_t keep_;

@@ -20,6 +20,9 @@ class Optimizer {
   /// Adds host copies such as "optimizer/0.weight/exp_avg", which no sharding shows in. See
   /// Sharding::gather.
   void save(std::map<std::string, Tensor>& tensors, const Sharding& sharding) const;
+  /// In its place: adds views of this rank's pieces. See pieces.hpp.
+  void save_pieces(std::map<std::string, Tensor>& tensors) const;
+  /// From either.
   void load(const std::map<std::string, Tensor>& tensors);
 
   size_t state_bytes() const;

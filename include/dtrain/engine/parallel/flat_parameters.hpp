@@ -29,6 +29,9 @@ class FlatParameters {
     Span whole;  ///< In the flat buffer.
     Span mine;   ///< The part of that which this rank owns; it may be empty.
     Span owned;  ///< The same part, in an owned buffer.
+
+    /// Where that part begins in the parameter.
+    int64_t offset() const { return mine.size > 0 ? mine.begin - whole.begin : 0; }
   };
   struct Bucket {
     Span whole, mine, owned;
@@ -38,7 +41,14 @@ class FlatParameters {
   /// Buckets run from the last parameter to the first, as gradients tend to arrive. Strides are kept.
   FlatParameters(const std::vector<NamedParameter>& parameters, int64_t bucket_bytes, int shard, int shards);
 
+  /// With the buckets given, as places in `parameters`, which are contiguous and are left as they are. Only
+  /// this rank's shards are copied, so values() is an owned buffer.
+  FlatParameters(const std::vector<NamedParameter>& parameters,
+                 const std::vector<std::vector<size_t>>& buckets, int shard, int shards, at::Device device);
+
   const Tensor& values() const { return values_; }
+  /// The part of values() that is this rank's of that parameter.
+  Tensor own_values(const Entry& entry) const { return (is_whole_ ? entry.mine : entry.owned).of(values_); }
   /// In the order given.
   const std::vector<Entry>& entries() const { return entries_; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
@@ -52,9 +62,14 @@ class FlatParameters {
   static Tensor view(const Entry& entry, const Tensor& buffer, int64_t origin = 0);
 
  private:
-  void close_bucket(Bucket& bucket, int shard);
+  void add_bucket(const std::vector<NamedParameter>& parameters, const std::vector<size_t>& members,
+                  int shard);
+  int64_t size() const {
+    return buckets_.empty() ? 0 : buckets_.back().whole.begin + buckets_.back().whole.size;
+  }
 
   int shards_;
+  bool is_whole_;
   std::vector<Entry> entries_;
   std::vector<Bucket> buckets_;
   Tensor values_;

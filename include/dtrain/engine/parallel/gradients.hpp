@@ -24,13 +24,17 @@ class Gradients {
   /// Until this, a gradient must keep its values: on a GPU, many are stored by one kernel.
   void store_held();
 
-  /// Forgets the passes so far, of which no bucket has left.
+  /// Starts summing what a bucket has got since it last left. Only where local gradients are not kept may it
+  /// leave more than once in a step.
+  void send(size_t index);
+
+  /// Forgets the passes so far.
   void discard();
 
   /// Starts the buckets that are left. Returns which parameters this rank had a gradient for.
   std::vector<bool> flush();
-  /// Waits for the buckets that have left.
-  void wait();
+  /// Waits for the buckets that have left, which ends the step.
+  void finish();
 
   /// The sums, as an owned buffer. Unused parameters have zeros.
   const Tensor& owned() const { return owned_; }
@@ -42,6 +46,7 @@ class Gradients {
     Tensor local;  ///< This rank's gradients. The sharding may not keep them from step to step.
     Work sending;
     Tensor summed;   ///< In flight, where the sum does not arrive in owned_ itself.
+    int sums = 0;    ///< That have been started in this step.
     size_t missing;  ///< Gradients that the last pass has yet to give.
   };
 
@@ -52,8 +57,8 @@ class Gradients {
   };
 
   Tensor local_view(size_t entry);
+  void wait();
   void hold(size_t entry, const Tensor& gradient);
-  void send(size_t index);
 
   const FlatParameters& parameters_;
   Sharding& sharding_;

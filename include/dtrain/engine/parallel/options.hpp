@@ -19,7 +19,10 @@ struct DdpOptions {
 struct ParallelOptions {
   static ParallelOptions read(const Options& options, bool on_gpu);
 
+  bool shards_parameters() const { return shard == ShardingStrategy::kParameters; }
+
   ShardingStrategy shard = ShardingStrategy::kNone;
+  std::vector<std::string> blocks;  ///< Patterns: see find_blocks.
   bool sync_batch_norm = false;
   DdpOptions ddp;
   ProcessGroupOptions process_group;

@@ -7,8 +7,9 @@
 
 namespace dtrain::engine {
 
-/// What the ranks divide among them: nothing, the optimizer's state (ZeRO-1), or the gradients too (ZeRO-2).
-enum class ShardingStrategy { kNone, kOptimizer, kGradients };
+/// What the ranks divide among them: nothing, the optimizer's state (ZeRO-1), the gradients too (ZeRO-2), or
+/// the parameters as well (ZeRO-3).
+enum class ShardingStrategy { kNone, kOptimizer, kGradients, kParameters };
 
 /// Whether each rank holds the whole state, which then outlives any of them.
 inline bool is_replicated(ShardingStrategy strategy) { return strategy == ShardingStrategy::kNone; }
@@ -22,13 +23,15 @@ class Sharding {
     Tensor sum;  ///< This rank's share: the place that was offered, if that can take it.
   };
 
+  /// For all strategies but kParameters, which is FullSharding's.
   static std::unique_ptr<Sharding> make(ShardingStrategy strategy,
                                         const std::vector<NamedParameter>& parameters, int64_t bucket_bytes,
                                         Group& group);
   virtual ~Sharding() = default;
 
   const FlatParameters& parameters() const { return parameters_; }
-  bool alone() const { return group_.size() == 1; }
+  /// Whether the local gradients are already their own sum, in their place.
+  virtual bool alone() const { return group_.size() == 1; }
 
   /// Where this rank adds up a bucket's gradients, before they are summed into `owned`.
   virtual Tensor local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const = 0;
@@ -55,6 +58,21 @@ class Sharding {
  private:
   FlatParameters parameters_;
   Group& group_;
+};
+
+/// Every rank updates one shard of each bucket.
+class Sharded : public Sharding {
+ public:
+  Tensor local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const override;
+  Reduction reduce(const Tensor& local, const Tensor& place) const override;
+  void sum_over_shards(const Tensor& figure) const override { group().all_reduce(figure).wait(); }
+
+  bool gathers_together() const override { return true; }
+  bool gets_whole_state() const override { return group().rank() == 0; }
+  Tensor gather(const Tensor& owned) const override;
+
+ protected:
+  using Sharding::Sharding;
 };
 
 }  // namespace dtrain::engine

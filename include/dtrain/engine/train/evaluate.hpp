@@ -7,9 +7,10 @@
 namespace dtrain::engine {
 
 /// Counts each sample of the split once, on some rank, and gives every rank the same result.
-/// Gives all of them nothing if `give_up` turns true on any.
+/// Gives all of them nothing if `give_up` turns true on any. If the model has collectives in it, all must
+/// run every batch `in_step`.
 std::optional<Evaluation> evaluate(Trainable& trainable, const Split& split, Loader::Settings loading,
-                                   Group& group, const std::function<bool()>& give_up);
+                                   Group& group, const std::function<bool()>& give_up, bool in_step = false);
 
 /// See Objective::fit.
 void fit_objective(Objective& objective, const Split& split);

@@ -63,7 +63,8 @@ struct Job {
   std::shared_ptr<Model> model;
   std::shared_ptr<Model> teacher;  ///< Null without one.
   std::vector<Stage> stages;
-  OutputLabels labels;  ///< For the files of weights.
+  bool returns_model = false;  ///< The program goes on to use `model`, on every rank.
+  OutputLabels labels;         ///< For the files of weights.
 };
 
 /// The job file says what to do; the checksums of the `weights`, and the data sets that are open, say with

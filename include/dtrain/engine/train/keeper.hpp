@@ -13,11 +13,13 @@ class Keeper {
  public:
   virtual ~Keeper() = default;
 
-  /// On rank 0, the last commit of an earlier attempt. It waits for the other nodes.
+  /// What this rank has of the last commit of an earlier attempt: all of it on rank 0, or its own pieces. The
+  /// tensors last until the next commit. It waits for the other nodes.
   virtual std::optional<TensorFile> restore() = 0;
   /// Whether it is ready for a commit after that step. It does not wait.
   virtual bool is_due(int64_t step) = 0;
-  /// On all ranks, after a step for which all were due. Only rank 0's `snapshot` need hold anything.
+  /// On all ranks, after a step for which all were due. Unless it has pieces, only rank 0's `snapshot` need
+  /// hold anything.
   virtual void commit(int64_t step, const std::function<TensorFile()>& snapshot) = 0;
 };
 

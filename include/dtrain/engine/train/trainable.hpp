@@ -18,8 +18,9 @@ class Trainable {
   virtual NamedTensors state_dict() const = 0;
   virtual void load_state_dict(const NamedTensors& tensors, const std::string& prefix) = 0;
 
-  /// Moves everything to the device, and leaves only parameters() requiring gradients.
-  virtual void prepare(at::Device device) = 0;
+  /// Moves everything to the device, but for the model's parameters unless `with_parameters`. Only
+  /// parameters() are left requiring gradients.
+  virtual void prepare(at::Device device, bool with_parameters) = 0;
   virtual void set_training(bool training) = 0;
   /// Makes its BatchNorms pool their statistics, or with null stop doing so.
   virtual void share_statistics(const std::shared_ptr<StatisticsPool>& pool) = 0;

@@ -17,7 +17,7 @@ struct Outcome {
 /// One worker's part in a job, through all the attempts that the worker survives.
 class Training {
  public:
-  /// One that `regroups` keeps its state when an attempt breaks, and offers it to the next.
+  /// One that `regroups` outlives a broken attempt, and offers its state to the next if that is whole.
   Training(const Job& job, Supervisor& supervisor, bool regroups);
   /// Cuts off the other ranks and waits for the disk, so tell of any error first.
   ~Training();
@@ -42,6 +42,7 @@ class Training {
   bool regroups_;
   std::optional<at::Device> device_;  ///< Chosen by the first attempt.
   std::optional<TensorFile> kept_;    ///< The state between attempts.
+  NamedTensors initial_;              ///< With sharded parameters: the model as it was built.
   std::unique_ptr<Recorder> recorder_;
   std::unique_ptr<Attempt> attempt_;
 };

@@ -1,17 +1,14 @@
-"""Trains each case with dtrain.fit and in plain PyTorch, and fails unless they agree. usage: compare.py SHARD..."""
+"""Compares models that are hard to train with PyTorch. usage: compare.py SHARD..."""
 
 import copy
-import json
 import sys
 
-import dtrain
 import parts
 import torch
+from reference import compare
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import default_collate
-
-BATCH, EPOCHS = 7, 2
 
 
 def language():
@@ -68,62 +65,35 @@ def inner_modules_and_a_teacher_on_the_output():
     return parts.plain_convolutions(), job, loss
 
 
-def train_plainly(model, data, loss_of):
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3), []
-    for _ in range(EPOCHS):
-        for batch in torch.utils.data.DataLoader(data["type"], BATCH, collate_fn=data.get("collate")):
-            optimizer.zero_grad()
-            losses.append(loss_of(model, batch))
-            losses[-1].backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-            optimizer.step()
-    return torch.stack(losses).detach()
+def large_enough_for_the_engine_s_kernels():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 128, 3, 2, 1))
+            self.linear = nn.Linear(128, 1024)
+
+        def forward(self, images):
+            tokens = self.linear(self.layers(images).flatten(2).mT)
+            return (tokens.mT @ tokens / 30).mean(1)[:, :4]
+
+    job = {"data": {"train": parts.Pictures(8)}, "loss": functional.cross_entropy}
+    return Net(), job, lambda model, batch: functional.cross_entropy(model(batch[0]), batch[1])
 
 
 for case in (
-    language,
     padded_for_a_built_in_loss,
     sync_batch_norm_and_weighted_classes,
     inner_modules_and_a_teacher_on_the_output,
+    large_enough_for_the_engine_s_kernels,
+    language,
 ):
-    for shard in sys.argv[1:]:
-        torch.manual_seed(0)
-        model, job, loss_of = case()
-        expected = copy.deepcopy(model)
-        data = job["data"]["train"]
-        data = job["data"]["train"] = {
-            **(data if isinstance(data, dict) else {"type": data}),
-            "shuffle": False,
-        }
-        losses = train_plainly(expected, data, loss_of)
-        job["train"] = {
-            "epochs": EPOCHS,
-            "global_batch_size": BATCH,
-            "log_every": 1,
-            "clip_grad_norm": 0.5,
-        } | job.get("train", {})
-        job["parallel"] = {
-            "shard": shard,
-            "process_group": {"backend": "gloo" if torch.cuda.is_available() else "auto"},
-        } | job.get("parallel", {})
-        optimizer = {"type": "AdamW", "lr": 0.01, "eps": 1e-3}
-        result = dtrain.fit(model=model, optimizer=optimizer, output=f"{case.__name__}-{shard}", **job)
+    torch.manual_seed(0)
+    model, job, loss_of = case()
+    expected, results = compare(case.__name__, sys.argv[1:], model, job, loss_of, steps=6)
 
-        rows = map(json.loads, (result.output / "metrics.jsonl").read_text().splitlines())
-        close = {
-            "atol": 2e-5,
-            "rtol": 1e-4,
-            "check_device": False,
-            "msg": lambda text: f"{case.__name__}, {shard}: {text}",
-        }  # noqa: B023
-        torch.testing.assert_close(
-            torch.tensor([row["loss"] for row in rows if "loss" in row]), losses, **close
-        )
-        torch.testing.assert_close(model.state_dict(), expected.state_dict(), **close)
-        if "eval" in job["data"]:
-            batch = parts.pad(list(job["data"]["eval"]))
-            output, labels = expected.eval()(batch["tokens"], batch["labels"]), batch["labels"][:, 1:]
-            right = (output["logits"][:, :-1].argmax(2) == labels).sum() / (labels >= 0).sum()
-            scores = torch.tensor([result.metrics["loss"], result.metrics["accuracy"]])
-            torch.testing.assert_close(scores, torch.stack([output["loss"], right]), **close)
-        print("agrees:", case.__name__, shard)
+batch = parts.pad(list(job["data"]["eval"]))
+output, labels = expected.eval()(batch["tokens"], batch["labels"]), batch["labels"][:, 1:]
+accuracy = (output["logits"][:, :-1].argmax(2) == labels).sum() / (labels >= 0).sum()
+for result in results:
+    scores = torch.tensor([result.metrics["loss"], result.metrics["accuracy"]])
+    torch.testing.assert_close(scores, torch.stack([output["loss"], accuracy]), atol=1e-4, rtol=0)

@@ -1,5 +1,7 @@
 """Models, data and losses with what makes real ones hard to train. $FAULT makes one fail."""
 
+import collections
+import ctypes
 import os
 import random
 import signal
@@ -11,17 +13,21 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+PASSES = collections.Counter()
+# os.environ does not show a new attempt to a worker that has survived.
+getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
 
-def fault(place, _passes=[0]):  # noqa: B006
+
+def fault(place):
     """$FAULT is "PLACE ACTION RANK COUNT", and acts in the first attempt. $KILLS has a rank and a count for each."""
-    attempt, rank = int(os.environ.get("DTRAIN_ATTEMPT", 0)), os.environ.get("RANK", "0")
+    attempt, rank = int(getenv(b"DTRAIN_ATTEMPT") or 0), os.environ.get("RANK", "0")
     faults = [os.environ["FAULT"]] if "FAULT" in os.environ else []
     faults = faults or [f"forward kill {each}" for each in os.environ.get("KILLS", "").split(",") if each]
     if attempt >= len(faults) or not faults[attempt].startswith(place):
         return
     _, action, victim, count = faults[attempt].split()
-    _passes[0] += 1
-    if victim != rank or _passes[0] != int(count):
+    PASSES[attempt] += 1
+    if victim != rank or PASSES[attempt] != int(count):
         return
     if action == "raise":
         raise ValueError("a fault on purpose")
