@@ -42,9 +42,12 @@ if(NOT DTRAIN_ENGINE)
   return()
 endif()
 
-install(DIRECTORY configs DESTINATION ${prefix}/share/dtrain COMPONENT engine)
+install(DIRECTORY configs DESTINATION ${prefix}/share/dtrain COMPONENT engine PATTERN __pycache__ EXCLUDE)
 install(FILES ${DTRAIN_LIBEXEC_DIR}/libtorch-version DESTINATION ${prefix}/libexec/dtrain COMPONENT engine)
-install(TARGETS dtrain-worker RUNTIME_DEPENDENCY_SET engine_libraries DESTINATION ${prefix}/libexec/dtrain COMPONENT engine)
+install(TARGETS dtrain-worker dtrain_python RUNTIME_DEPENDENCY_SET engine_libraries
+        DESTINATION ${prefix}/libexec/dtrain COMPONENT engine)
+install(DIRECTORY lib/python/dtrain DESTINATION ${prefix}/libexec/dtrain/python COMPONENT engine
+        PATTERN __pycache__ EXCLUDE)
 
 # The engine brings its libraries along, except LibTorch and what must match LibTorch or the system.
 install(RUNTIME_DEPENDENCY_SET engine_libraries DESTINATION ${prefix}/libexec/dtrain/lib COMPONENT engine
@@ -69,8 +72,11 @@ if(NOT SKBUILD)
 endif()
 string(LENGTH "${rpath}" room)
 string(REPEAT "/" ${room} room)
-set_property(TARGET dtrain-worker APPEND PROPERTY BUILD_RPATH "/.${room}")  # Leaves room for the installed one.
-dtrain_set_installed_rpath(${prefix}/libexec/dtrain/dtrain-worker ${rpath} engine)
+# Leaves room for the installed one.
+set_property(TARGET dtrain-worker dtrain_python APPEND PROPERTY BUILD_RPATH "/.${room}")
+foreach(file dtrain-worker libdtrain_python.so)
+  dtrain_set_installed_rpath(${prefix}/libexec/dtrain/${file} ${rpath} engine)
+endforeach()
 
 if(SKBUILD)
   return()

@@ -32,6 +32,11 @@ def test_the_sample_job_trains(box, prefix):
     assert (prefix / "share/zsh/site-functions/_dtrain").read_text().startswith("#compdef dtrain")
 
 
+def test_a_job_with_python_components_runs(box, prefix):
+    job = prefix / "share/dtrain/configs/python/detector.yaml"
+    assert "the model's own" in box.run("check", job, program=prefix / "bin/dtrain", status=0).stdout
+
+
 def test_the_example_worker_builds_against_it(box, prefix):
     shutil.copytree(ROOT / "apps/example-worker", box.folder / "mine")
     cmake = {"program": TOOLS / "cmake", "env": {"CXX": TOOLS / "g++"}, "status": 0}

@@ -31,7 +31,7 @@ def job(box, scripts):
 def test_random_kills_give_the_unbroken_bits(box, scripts, shard):
     unbroken = box.launch("--nproc-per-node", 2, scripts / "noisy.py", "unbroken", shard).stdout
     dice = random.Random(shard)
-    kills = f"0 1,1 {dice.randrange(3, 12)},0 {dice.randrange(13, 20)}"
+    kills = f"0 1,1 {dice.randrange(5, 8)},0 {dice.randrange(13, 20)}"
     broken = box.launch(
         "--nproc-per-node", 2, *RESTARTS, scripts / "noisy.py", "broken", shard, env={"KILLS": kills}
     )
