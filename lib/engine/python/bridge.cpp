@@ -70,6 +70,13 @@ Message call_python(int64_t handle, std::string_view method, const Message& argu
   return decode(stack.at(0).toStringRef(), stack.at(1).toTensorVector());
 }
 
+void release(const int64_t* handle) try {
+  const std::unique_ptr<const int64_t> owned(handle);
+  if (*handle != 0) call_python(0, "release", {.fields = {{"handle", *handle}}});
+} catch (const std::exception& error) {
+  fmt::print(stderr, "dtrain: cannot let go of a Python object: {}\n", error.what());
+}
+
 Packed call_engine(int64_t handle, std::string_view text, at::TensorList tensors) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): see Callback::handle.
   return encode((*reinterpret_cast<const Callback::Function*>(handle))(decode(text, tensors)));
@@ -100,11 +107,7 @@ TORCH_LIBRARY_FRAGMENT(dtrain, library) {
   library.def("call_engine(int handle, str text, Tensor[] tensors) -> (str, Tensor[])", call_engine);
 }
 
-Object::Object(int64_t handle)
-    : handle_(new int64_t(handle), [](const int64_t* held) {
-        const std::unique_ptr<const int64_t> owned(held);
-        if (*held != 0) call_python(0, "release", {.fields = {{"handle", *held}}});
-      }) {}
+Object::Object(int64_t handle) : handle_(new int64_t(handle), release) {}
 
 const Object& Object::host() {
   static const Object kHost(0);

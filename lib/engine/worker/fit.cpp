@@ -38,7 +38,7 @@ FitResult fit(const JobSource& source, bool may_regroup) {
     Job job = Job::load(source);
     job.returns_model = true;
     result.output = job.output;
-    if (!job.train.on_gpu) keep_freed_pages();
+    const auto pool = reuse_memory(job);
     const bool regroups = may_regroup && should_regroup(job, launcher);
     Training training(job, launcher, regroups);
     launcher.announce(regroups);

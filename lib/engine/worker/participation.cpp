@@ -14,6 +14,12 @@ void keep_freed_pages() {
   ::mallopt(M_TRIM_THRESHOLD, -1);
 }
 
+std::unique_ptr<TensorPool> reuse_memory(const Job& job) {
+  if (job.train.on_gpu) return nullptr;
+  keep_freed_pages();
+  return job.parallel.shards_parameters() ? std::make_unique<TensorPool>() : nullptr;
+}
+
 // Another rank may have had the signal alone.
 int stopped_status() {
   return 128 + (LauncherChannel::stop_signal() != 0 ? LauncherChannel::stop_signal() : SIGTERM);

@@ -4,11 +4,15 @@
 
 #include "dtrain/engine/train/training.hpp"
 #include "launcher_channel.hpp"
+#include "tensor_pool.hpp"
 
 namespace dtrain::engine {
 
 /// Each step frees what the next allocates again. By default glibc would hand those pages back in between.
 void keep_freed_pages();
+
+/// The same for a job that is about to train, which should last as long as the result.
+std::unique_ptr<TensorPool> reuse_memory(const Job& job);
 
 /// The exit status of a job that was asked to stop.
 int stopped_status();

@@ -35,7 +35,7 @@ JobSource source_of(const Arguments& arguments) {
 int train(const JobSource& source, LauncherChannel& launcher) {
   const Job job = Job::load(source);
   confirm_launched_identity(job.identity);
-  if (!job.train.on_gpu) keep_freed_pages();
+  const auto pool = reuse_memory(job);
   const bool regroups = should_regroup(job, launcher);
   Training training(job, launcher, regroups);
   if (variable(channel::kSpareVariable) == "1") {

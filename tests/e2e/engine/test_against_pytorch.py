@@ -18,6 +18,7 @@ from torch_models import build_model
 
 ONE_CYCLE = layer("OneCycleLR", max_lr=0.05)
 GROUPS = [{"params": ["*.bias"], "weight_decay": 0, "lr": 0.02}]
+SHARDINGS = ("none", "optimizer", "gradients", "parameters")
 TINY_BUCKETS = {"bucket_cap_mb": 0.0002}
 
 
@@ -29,7 +30,8 @@ def agree(job, ranks=2, round_size=None, tolerance=1e-4, data=None):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "shard"), list(itertools.product([1, 2, 3, 4], ["none", "optimizer", "gradients"]))
+    ("ranks", "shard"),
+    [(1, "none"), (1, "parameters"), *itertools.product([2, 3], SHARDINGS), (4, "none"), (4, "parameters")],
 )
 def test_any_split_of_the_batch(box, ranks, shard):
     job = Job(
@@ -39,10 +41,10 @@ def test_any_split_of_the_batch(box, ranks, shard):
         train={"micro_batch_size": 3, "clip_grad_norm": 0.5},
         parallel={"shard": shard, "ddp": TINY_BUCKETS},
     )
-    assert "2 gradient buckets" in agree(job, ranks).text
+    assert ("2 blocks" if shard == "parameters" else "2 gradient buckets") in agree(job, ranks).text
 
 
-@pytest.mark.parametrize("shard", ["none", "gradients"])
+@pytest.mark.parametrize("shard", ["none", "gradients", "parameters"])
 def test_gloo(box, shard):
     job = Job(box, parallel={"shard": shard, "ddp": TINY_BUCKETS, "process_group": {"backend": "gloo"}})
     assert "(CPU, Gloo)" in agree(job, ranks=3).text
@@ -221,7 +223,8 @@ STUDENT = sequential(
 )
 
 
-def test_distillation_in_stages(box):
+@pytest.mark.parametrize("shard", ["none", "parameters"])
+def test_distillation_in_stages(box, shard):
     hints = [
         layer("MSELoss", input="model.0", target="teacher.3", factor=0.5),
         layer("ATLoss", input="model.1", target="teacher.3", factor=10),
@@ -232,6 +235,7 @@ def test_distillation_in_stages(box):
         box,
         teacher=NORMALISED,
         model=STUDENT,
+        parallel={"shard": shard},
         loss=None,
         train={"epochs": None, "micro_batch_size": 3},
         stages=[

@@ -21,6 +21,7 @@ def contents(folder):
     [
         (signal.SIGTERM, {}),
         (signal.SIGTERM, {"parallel": {"shard": "gradients"}}),
+        (signal.SIGTERM, {"parallel": {"shard": "parameters"}}),
         (
             signal.SIGINT,
             {"train": {"precision": "fp16", "scaler": {"init_scale": 1e7, "growth_interval": 4}}},
@@ -63,18 +64,20 @@ def test_a_signal_to_the_launcher_saves(box):
 
 
 def test_a_checkpoint_loads_at_any_world_size_and_sharding(box):
-    job = Job(box, NOISY, model=Job(box).spec["model"], scheduler=None, train={"epochs": 4})
+    job = Job(box, NOISY, model=Job(box).spec["model"], scheduler=None, train={"epochs": 6})
     unbroken = job.run(output="unbroken")
     for epochs, ranks, shard in [
         (1, 3, "optimizer"),
         (2, 2, "gradients"),
-        (3, 1, "none"),
-        (4, 4, "optimizer"),
+        (3, 3, "parameters"),
+        (4, 2, "parameters"),
+        (5, 1, "none"),
+        (6, 4, "optimizer"),
     ]:
         pieced = job.run(
             f"train.epochs={epochs}", f"parallel.shard={shard}", "train.micro_batch_size=3", ranks=ranks
         )
-    assert "checkpoint of step 12" in pieced.text
+    assert "checkpoint of step 20" in pieced.text
     assert_close(pieced.weights(), unbroken.weights(), 1e-5)
 
 

@@ -51,7 +51,7 @@ def test_one_gpu_agrees_with_pytorch(box, train, tolerance):
     assert "(CPU" not in output.text and "Warning" not in output.text
 
 
-@pytest.mark.parametrize("shard", ["none", "optimizer", "gradients"])
+@pytest.mark.parametrize("shard", ["none", "optimizer", "gradients", "parameters"])
 def test_two_ranks_agree_with_pytorch(box, shard):
     parallel = {"shard": shard, "ddp": {"bucket_cap_mb": 0.0002}}
     job = Job(box, device=GPU, optimizer=layer("AdamW"), parallel=parallel, train={"clip_grad_norm": 0.5})
@@ -149,6 +149,7 @@ def test_a_language_model_trains_scores_and_predicts(box):
         ({}, "the memory of rank"),
         ({"sync_batch_norm": True}, "the memory of rank"),  # It fills the launch queue behind a collective.
         ({"shard": "optimizer"}, "the launcher's memory"),
+        ({"shard": "parameters"}, "the launcher's memory"),
     ],
 )
 def test_a_killed_rank_costs_no_bit(box, parallel, source):

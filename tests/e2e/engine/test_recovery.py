@@ -31,7 +31,9 @@ def test_survivors_go_on_from_memory(box, rank, backend):
     assert last["root_cause"] is None
 
 
-@pytest.mark.parametrize(("ranks", "shard"), [(1, "none"), (2, "optimizer"), (2, "gradients")])
+@pytest.mark.parametrize(
+    ("ranks", "shard"), [(1, "none"), (2, "optimizer"), (2, "gradients"), (3, "parameters")]
+)
 def test_state_that_died_comes_from_the_launcher(box, ranks, shard):
     job = faulty(box, NOISY, parallel={"shard": shard}, checkpoint={"every_steps": 1000})
     unbroken = job.run(ranks=ranks, output="unbroken")
@@ -91,10 +93,17 @@ def test_random_kills_give_the_unbroken_bits(box, seed):
     ).read_bytes()
 
 
-def test_a_resize_from_two_nodes_to_three_to_one(box):
+@pytest.mark.parametrize("shard", ["none", "parameters"])
+def test_a_resize_from_two_nodes_to_three_to_one(box, shard):
     """Each change waits for the job, which is then cut short, so nothing depends on its speed."""
     job = Job(
-        box, NOISY, model=MLP, scheduler=None, optimizer={"type": "SGD", "lr": 1e-3}, train={"epochs": 10**6}
+        box,
+        NOISY,
+        model=MLP,
+        scheduler=None,
+        optimizer={"type": "SGD", "lr": 1e-3},
+        train={"epochs": 10**6},
+        parallel={"shard": shard},
     )
     flags = [
         "--nnodes",
@@ -125,7 +134,9 @@ def test_a_resize_from_two_nodes_to_three_to_one(box):
     await_steps_on(2)
     first.signal(signal.SIGTERM)
     first.wait()
-    assert "shared memory and Gloo" in first.output and "checkpoint" not in first.output
+    assert "shared memory and Gloo" in first.output
+    # Shards that only two lost neighbours had come from the disk.
+    assert shard == "parameters" or "checkpoint" not in first.output
 
     epochs = f"train.epochs={job.output().steps()[-1]['epoch'] + 2}"
     resized, unbroken = job.run(epochs), job.run(epochs, output="unbroken")

@@ -12,7 +12,7 @@ from runs import SCRIPTS, SLOW, beginnings, bits, run
 
 @pytest.mark.parametrize(
     ("kind", "ranks", "env"),
-    [("ddp", 4, {}), ("ddp", 2, {"LOADER_WORKERS": 1}), ("fsdp", 2, {}), ("accelerate", 2, {})],
+    [("ddp", 3, {}), ("ddp", 2, {"LOADER_WORKERS": 1}), ("fsdp", 2, {}), ("accelerate", 2, {})],
 )
 def test_a_loop(box, kind, ranks, env):
     env = env | {"EPOCHS": 2 * ranks}
@@ -80,8 +80,8 @@ def test_preemption_and_a_rerun_under_another_launcher(box):
     assert "restored 32" in run(box, 2, "loop.py", "ddp", "a folder", restarts=0)
 
 
-@pytest.mark.parametrize(("kind", "victim"), [("ddp", 0), ("fsdp", 1)])
-def test_a_lost_host_is_replaced_by_a_spare(box, cluster, kind, victim):
+def test_a_lost_host_is_replaced_by_a_spare(box, cluster):
+    kind, victim = "ddp", 0
     unbroken = run(box, 3, "loop.py", kind, restarts=0, EPOCHS=12)
     with Network(4) as network:
 

@@ -1,4 +1,4 @@
-"""Stands in for torch.nn.functional.batch_norm while the engine runs, and so reaches every kind of BatchNorm."""
+"""Stands in for torch.nn.functional.batch_norm while the engine runs, to reach every kind of BatchNorm."""
 
 from __future__ import annotations
 

@@ -43,8 +43,8 @@ def load(folder: str) -> None:
         wanted = file.read().strip()
     if torch.__version__.partition("+")[0] != wanted:
         raise JobError(
-            f"the training engine was built for torch {wanted}, and {sys.executable} has {torch.__version__}. "
-            f"Install torch=={wanted}, or rebuild dtrain against yours"
+            f"the training engine was built for torch {wanted}, and {sys.executable} has "
+            f"{torch.__version__}. Install torch=={wanted}, or rebuild dtrain against yours"
         )
     try:
         torch.ops.load_library(f"{folder}/libdtrain_python.so")

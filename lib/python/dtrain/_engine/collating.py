@@ -12,7 +12,7 @@ from .calling import LABEL_KEYS
 
 
 def split(batch: Any) -> tuple[Any, Any]:
-    """A dict is the input, with its labels or else itself as the target. Of a tuple, the last is the target."""
+    """A dict is the input, with its labels or else itself as the target. A tuple ends with the target."""
     if isinstance(batch, Mapping):
         return batch, next((batch[key] for key in LABEL_KEYS if key in batch), batch)
     if not isinstance(batch, (list, tuple)):

@@ -21,7 +21,7 @@ class Labels(NamedTuple):
     ignored: int = PADDING
     weights: torch.Tensor | None = None
 
-    def count(self, data: Any) -> torch.Tensor:
+    def total(self, data: Any) -> torch.Tensor:
         labels = trees.leaf_at(data, self.path)
         labels = labels[..., self.shift :] if self.shift else labels
         counted = labels != self.ignored

@@ -38,6 +38,7 @@ class Host:
     def __enter__(self) -> Host:
         bridge.objects[0] = self
         self._entered.enter_context(batch_norm.standing_in())
+        self._entered.enter_context(_keeping_torch_s_settings())
         self._entered.callback(self.allow_compiling)
         return self
 
@@ -118,6 +119,22 @@ class Host:
         if kind != "dataset" and " at 0x" not in repr(value):
             built.values["description"] = identity.checksum(repr(value))
         return value
+
+
+@contextlib.contextmanager
+def _keeping_torch_s_settings() -> Iterator[None]:
+    """On a GPU the engine asks for repeatable kernels, and works on a stream of its own."""
+    repeatable = torch.are_deterministic_algorithms_enabled()
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    caches = torch.is_autocast_cache_enabled()
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+        if torch.cuda.is_initialized():
+            torch._C._set_deterministic_algorithms(repeatable, warn_only=warns)
+            torch.cuda.default_stream().wait_stream(torch.cuda.current_stream())
+            torch.cuda.set_stream(torch.cuda.default_stream())
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from .trees import PLAIN, memory_of
 
 _DEPTH = 6
 _SAMPLED_ROWS = 256
+_SAMPLED_NUMBERS = 4096
 
 
 def checksum(text: str) -> str:
@@ -67,26 +68,34 @@ def _add(value: Any, digest: Any, seen: set[int], depth: int, root: str = "") ->
     seen.add(id(value))
     package = type(value).__module__.partition(".")[0]
     if isinstance(value, torch.Tensor):
-        return _add_tensor(value, digest)
-    if package == "numpy" and getattr(value, "filename", None):  # Mapped, and perhaps vast.
-        status = os.stat(value.filename)
-        return _add_text((status.st_size, value.reshape(-1)[:: value.size // 4096 + 1].tobytes()), digest)
-    if package == "numpy" and hasattr(value, "tobytes"):
-        return _add_text(value.tolist(), digest) if value.dtype.hasobject else digest.update(value.tobytes())
-    if package == "pandas" and hasattr(value, "to_numpy"):
-        return _add(value.to_numpy(), digest, set(), depth)
-    if package == "datasets" and hasattr(value, "with_format"):
+        _add_tensor(value, digest)
+    elif package == "numpy" and hasattr(value, "tobytes"):
+        _add_array(value, digest, root)
+    elif package == "pandas" and hasattr(value, "to_numpy"):
+        _add_array(value.to_numpy(), digest, root)
+    elif package == "datasets" and hasattr(value, "with_format"):
         rows = list(range(0, len(value), len(value) // _SAMPLED_ROWS + 1))
-        return _add_text(value.with_format("arrow")[rows].to_pylist(), digest, root)
-    if isinstance(value, (list, tuple)) and _is_plain(value):
-        return _add_text(value, digest, root)
-    if isinstance(value, (list, tuple, Mapping)):
-        parts = value.values() if isinstance(value, Mapping) else value
+        _add_text(value.with_format("arrow")[rows].to_pylist(), digest, root)
+    elif isinstance(value, (list, tuple)) and _is_plain(value):
+        _add_text(value, digest, root)
     else:
-        parts = getattr(value, "__dict__", {}).values() if hasattr(value, "__getitem__") else ()
-        root = str(getattr(value, "__dict__", {}).get("root", root))
-    for part in parts:
-        _add(part, digest, seen, depth - 1, root)
+        attributes = getattr(value, "__dict__", {}) if hasattr(value, "__getitem__") else {}
+        parts = (
+            value
+            if isinstance(value, (list, tuple))
+            else (value if isinstance(value, Mapping) else attributes).values()
+        )
+        for part in parts:
+            _add(part, digest, seen, depth - 1, str(attributes.get("root", root)))
+
+
+def _add_array(array: Any, digest: Any, root: str) -> None:
+    if array.dtype.hasobject:
+        _add_text(array.tolist(), digest, root)
+    elif getattr(array, "filename", None):  # Mapped, and perhaps vast.
+        digest.update(array.flat[:: array.size // _SAMPLED_NUMBERS + 1].tobytes())
+    else:
+        digest.update(array.tobytes())
 
 
 def _is_plain(value: Any) -> bool:

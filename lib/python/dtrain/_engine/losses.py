@@ -43,7 +43,7 @@ class ModelLoss:
         return (loss,)
 
     def count(self, target: Any) -> tuple[torch.Tensor, ...]:
-        return (self._labels.count(target),) if self._labels else ()
+        return (self._labels.total(target),) if self._labels else ()
 
 
 class Loss(ModelLoss):
@@ -56,7 +56,7 @@ class Loss(ModelLoss):
             raise JobError(f"its reduction is {reduction}; use mean, so that ranks can share a batch")
         self._function, self._is_from_torch = function, is_from_torch
         self._count = getattr(function, "count", None)
-        self._device = torch.device("cpu")
+        self._device: torch.device | None = None
         self._has_parameters = False
         if isinstance(function, torch.nn.Module):
             self._has_parameters = any(each.requires_grad for each in function.parameters())

@@ -23,6 +23,8 @@ class Model:
             raise JobError(f"it gives a {type(module).__name__}, and should give a torch.nn.Module")
         if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
             raise JobError(f"it is a {type(module).__name__}, and the engine does that work. Give its module")
+        if any(not each.is_cpu and not each.is_meta for each in (*module.parameters(), *module.buffers())):
+            module.cpu()  # The first samples are tried there.
         self._call = module
         self.module: nn.Module = getattr(module, "_orig_mod", module)  # Inside torch.compile's wrapper.
         self._signature = Signature(self.module)
@@ -152,7 +154,7 @@ class Model:
             watched.detach().copy_(current.detach())
 
     def _run_as_if_training(self, run: Callable[[], Any]) -> Any:
-        """A detector returns its losses only in training. Layers such as BatchNorm and Dropout stay as they are."""
+        """A detector returns its losses only in training. BatchNorm and Dropout stay as they are."""
         layers = (nn.modules.batchnorm._NormBase, nn.MultiheadAttention)
         outer = [
             each for each in self.module.modules() if list(each.children()) and not isinstance(each, layers)

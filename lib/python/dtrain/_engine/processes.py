@@ -48,8 +48,8 @@ class Processes:
             was_killed = ending is not None and ending.si_code != os.CLD_EXITED
             how = f"died of {signal.Signals(ending.si_status).name}" if ending and was_killed else "exited"
             raise RuntimeError(
-                f"the process that loads {self._name} {how}, with the samples {arguments[0]}. To load them in "
-                "the worker itself, set data.threads to 0"
+                f"the process that loads {self._name} {how}, with the samples {arguments[0]}. To load them "
+                "in the worker itself, set data.threads to 0"
             ) from None
         finally:
             self._idle.put(child)

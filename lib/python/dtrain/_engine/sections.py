@@ -87,7 +87,8 @@ def resolve(dotted: str) -> Any:
         if error.name != first:
             raise
         raise JobError(
-            f"cannot find {dotted}: there is no module {first}. Put {first}.py beside the job file, or install it"
+            f"cannot find {dotted}: there is no module {first}. Put {first}.py beside the job file, or "
+            "install it"
         ) from None
     try:
         return pkgutil.resolve_name(dotted)
