@@ -51,6 +51,7 @@ TrainedModel::TrainedModel(const JobSource& source, const fs::path& given)
   }
   model->eval();
   compare_models(/*chosen=*/!given.empty());
+  if (interpreter() != nullptr) note_edited_sources();
   if (given.empty()) note_later_checkpoint(stored);
 }
 
@@ -74,6 +75,15 @@ void TrainedModel::compare_models(bool chosen) const {
                      remark);
   }
   root.note("model", remark);
+}
+
+/// It may be a new function that the model never calls, so it is no reason to refuse.
+void TrainedModel::note_edited_sources() const {
+  const Settings loaded = interpreter()->sources();
+  const std::string changes = differences_from_output(
+      output_folder(), Identity(loaded), [&](const std::string& key) { return loaded.contains(key); });
+  if (changes.empty()) return;
+  root.note("model", fmt::format("may not be the one that {} was trained as: {}", weights.native(), changes));
 }
 
 /// A finished job may have been given more steps since.

@@ -31,6 +31,7 @@ struct TrainedModel {
   /// That of the job that trained the weights, if they are still in it.
   std::filesystem::path output_folder() const;
   void compare_models(bool chosen) const;
+  void note_edited_sources() const;
   void note_later_checkpoint(const Weights& final) const;
 };
 

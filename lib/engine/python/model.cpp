@@ -79,7 +79,9 @@ class PythonModel : public Submodule {
     for (const Tensor& tensor : with_parameters ? parameters() : std::vector<Tensor>()) {
       tensor.set_data(tensor.detach().to(device));
     }
-    model().call("place", {.fields = {{"device", device.str()}, {"channels_last", channels_last}}});
+    model().call("place", {.fields = {{"device", device.str()},
+                                      {"channels_last", channels_last},
+                                      {"is_sharded", !with_parameters}}});
   }
 
   bool takes_tokens() const override { return takes_tokens_; }

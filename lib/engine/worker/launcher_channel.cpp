@@ -59,7 +59,7 @@ LauncherChannel::LauncherChannel()
   report_crashes_to(socket_ ? socket_.get() : STDERR_FILENO);
   if (!socket_) return;
   send(channel::Hello{.answers = true});
-  std::thread([this] { listen(); }).detach();
+  listener_ = std::thread([this] { listen(); });
 }
 
 void LauncherChannel::announce(bool regroups) {
@@ -110,7 +110,11 @@ void LauncherChannel::report_exit() { send(watch_.sample()); }
 
 void LauncherChannel::close() {
   report_exit();
-  if (socket_) ::shutdown(socket_.get(), SHUT_RDWR);
+  if (!socket_) return;
+  ::shutdown(socket_.get(), SHUT_RDWR);
+  listener_.join();
+  const std::scoped_lock lock(sending_);
+  socket_ = {};
 }
 
 void LauncherChannel::listen() {

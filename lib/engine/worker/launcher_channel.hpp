@@ -48,6 +48,7 @@ class LauncherChannel : public Supervisor {
   bool wait_for_start();
 
   UniqueFd socket_;
+  std::thread listener_;  ///< Only close() ends it, so this object is never destroyed.
   Watch watch_;
   StepMeter meter_{watch_};
   std::atomic<bool> halted_ = false;

@@ -205,9 +205,13 @@ bool Spares::fill(Workers& slots) {
     *empty = std::move(spares.front());
     return false;
   }
-  // A worker within dtrain.fit() keeps its slot. That slot's spare exits as its channel closes.
+  // A worker within dtrain.fit() keeps its slot.
   for (auto&& [slot, spare] : std::views::zip(slots, spares)) {
-    if (!slot) slot = std::move(spare);
+    if (slot) {
+      spare->signal(SIGKILL);
+    } else {
+      slot = std::move(spare);
+    }
   }
   return true;
 }

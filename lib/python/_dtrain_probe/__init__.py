@@ -25,10 +25,11 @@ def enter(folder: str) -> None:
         _run_shadowed_sitecustomize()
     finally:
         if "DTRAIN_CHANNEL" in settings:
-            try:  # noqa: SIM105 (contextlib is slow to import)
+            try:
                 _attach(settings)
             except Exception:
-                pass
+                if "DTRAIN_SPARE" in settings and worker_channel is None:
+                    os._exit(1)  # It has been dismissed, and would run the script as a rank that exists.
 
 
 _SETTINGS = ("DTRAIN_CHANNEL", "DTRAIN_CHECK_INTERVAL", "DTRAIN_REGROUP", "DTRAIN_SPARE", "DTRAIN_HANDOVER")

@@ -1,6 +1,5 @@
 """dtrain.fit in one process: what it takes, what it gives back, and what it refuses."""
 
-import copy
 import os
 import signal
 import sys
@@ -50,12 +49,84 @@ def test_the_script_goes_on_as_it_was():
         os.wait()
 
 
-def test_other_data_is_another_job():
+def test_each_call_trains():
+    model = parts.plain_convolutions()
+    assert fit(model=model).output != fit(model=model).output
+
+
+def smoothed(by):
+    return lambda output, target: nn.functional.cross_entropy(output, target, label_smoothing=by)
+
+
+def with_a_pixel(value):
     data = parts.Pictures()
-    first = fit(data={"train": data}).output
-    assert fit(data={"train": copy.deepcopy(data)}).output == first
-    data.images[9, 0, 0, 0] += 1
-    assert fit(data={"train": data}).output != first
+    data.images[9, 0, 0, 0] = value
+    return data
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        lambda n: {"data": {"train": with_a_pixel(n)}},
+        lambda n: {"data": {"train": torch.utils.data.Subset(parts.Pictures(), range(n, n + 8))}},
+        lambda n: {"loss": smoothed(n / 10)},
+        lambda n: {"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 1, 1, 1 + n]))},
+        lambda n: {"model": lambda: parts.Convolutions(lambda _: nn.LeakyReLU(n / 10))},
+    ],
+)
+def test_other_objects_are_another_job(variant):
+    fit(output="out", **variant(1))
+    fit(output="out", **variant(1))
+    with pytest.raises(dtrain.JobError, match="holds a different job"):
+        fit(output="out", **variant(2))
+
+
+class Masking(parts.Language):
+    def __init__(self, idiom):
+        super().__init__()
+        self.idiom = idiom
+
+    def forward(self, tokens, mask):
+        scores, labels = super().forward(tokens)["logits"][:, :-1], tokens[:, 1:]
+        if self.idiom == "select":
+            return nn.functional.cross_entropy(scores[labels != 0], labels[labels != 0])
+        counted = (labels != 0) if self.idiom == "compare" else mask[:, 1:].float()
+        return (
+            nn.functional.cross_entropy(scores.mT, labels, reduction="none") * counted
+        ).sum() / counted.sum()
+
+
+@pytest.mark.parametrize("idiom", ["select", "compare", "mask"])
+def test_a_loss_that_masks_by_hand_does_not_depend_on_the_split(idiom):
+    def collate(samples):
+        tokens = parts.pad(samples)["tokens"]
+        return {"tokens": tokens, "mask": (tokens % 3 > 0) | (torch.arange(tokens.shape[1]) == 1)}
+
+    def train(micro_batch):
+        train = {"epochs": 1, "global_batch_size": 8, "micro_batch_size": micro_batch}
+        data = {"train": {"type": parts.Sentences(), "collate": collate}}
+        return fit(
+            model={"type": Masking, "idiom": idiom}, data=data, loss=None, train=train
+        ).model.state_dict()
+
+    torch.testing.assert_close(train(8), train(3))
+
+
+@pytest.mark.parametrize("shard", ["none", "parameters"])
+def test_torch_compile(shard):
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = fit(
+        model=lambda: torch.compile(parts.plain_convolutions(), backend=backend), parallel={"shard": shard}
+    )
+    torch.testing.assert_close(
+        load_file(compiled.output / "model.safetensors"), dict(fit().model.state_dict())
+    )
+    assert graphs
 
 
 def test_augmentation_does_not_depend_on_who_loads():
@@ -139,6 +210,7 @@ class Replacing(parts.Convolutions):
         ({"model": parts.Convolutions(nn.SyncBatchNorm)}, "sync_batch_norm: the model has a SyncBatchNorm"),
         ({"model": Replacing}, "replaced the data of head.weight"),
         ({"loss": None}, "holds no loss"),
+        ({"loss": lambda *pair: nn.functional.cross_entropy(*pair, reduction="sum")}, "the loss is a sum"),
         ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "its reduction is sum"),
         ({"loss": {"type": "MSELoss", "input": "model.feature"}}, "did you mean model.features"),
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "the engine runs its own"),

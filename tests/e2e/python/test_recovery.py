@@ -4,8 +4,10 @@ import json
 import random
 import re
 import shutil
+import sys
 
 import pytest
+from harness import ROOT
 
 RESTARTS = ("--max-restarts", 9, "--restart-backoff", 0)
 PICTURES = {
@@ -52,6 +54,13 @@ def test_an_exception_in_a_data_set_names_its_sample_and_costs_no_bit(box, job):
 
     box.write("parts.py", (box.folder / "parts.py").read_text().replace("index % 4", "index % 3"))
     assert "python.source.parts was" in box.run("check", job, "output=broken", status=2).stderr
+    scored = box.run("eval", job, "output=broken", "data.test.type=parts.Pictures", status=0)
+    assert "python.source.parts was" in scored.stderr
+
+
+def test_a_spare_that_cannot_reach_its_launcher_never_runs_the_script(box):
+    env = {"PYTHONPATH": ROOT / "lib/python", "DTRAIN_CHANNEL": "nobody", "DTRAIN_SPARE": 1}
+    assert box.run("-c", "print('ran')", program=sys.executable, env=env, status=1).stdout == ""
 
 
 def test_a_hang_shows_the_python_line(box, scripts):

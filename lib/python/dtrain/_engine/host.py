@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import sys
@@ -19,6 +20,7 @@ from .losses import Loss
 from .models import Model
 from .sections import Section
 
+_calls = itertools.count()
 _KINDS = {"model": Model, "dataset": data.Dataset, "transform": data.Transform}
 
 
@@ -30,6 +32,7 @@ class Host:
         self.raised: dict[str, BaseException] = {}
         """The latest exceptions, by the message that the engine was given."""
         self._given = given
+        self._call = next(_calls)
         self._models: list[Model] = []
         self._eager = contextlib.ExitStack()
         self._entered = contextlib.ExitStack()
@@ -90,7 +93,10 @@ class Host:
             model.adopt_buffers()
 
     def sources(self) -> dict[str, str]:
-        return {**identity.sources(), **({} if self._given is None else identity.script_arguments())}
+        return {
+            **identity.sources(),
+            **({} if self._given is None else identity.script_arguments(self._call)),
+        }
 
     def stack(self) -> dict[str, str]:
         return {"text": tracebacks.format_stack(sys._current_frames().get(self._thread))}
@@ -114,10 +120,11 @@ class Host:
         value = given["type"]
         is_object = isinstance(value, torch.nn.Module) or not (callable(value) or isinstance(value, str))
         if len(keys) > 1 or not (is_object or is_function and not isinstance(value, (type, str))):
-            return built.build({key: given[key] for key in keys}, may_be_function=is_function)
-        built.values["type"] = keys["type"]
-        if kind != "dataset" and " at 0x" not in repr(value):
-            built.values["description"] = identity.checksum(repr(value))
+            value = built.build({key: given[key] for key in keys}, may_be_function=is_function)
+        else:
+            built.values["type"] = keys["type"]
+        if kind != "dataset":
+            built.values["settings"] = identity.settings(getattr(value, "_orig_mod", value))
         return value
 
 

@@ -10,7 +10,7 @@ import torch
 
 from .._errors import JobError
 from . import trees
-from .counting import CrossEntropies, Labels
+from .counting import Labels, Observer
 
 
 class ModelLoss:
@@ -21,13 +21,13 @@ class ModelLoss:
         self._is_studied = False
 
     @contextlib.contextmanager
-    def studying(self, data: Any, target: tuple[Any, ...]) -> Iterator[None]:
+    def studying(self, data: Any, target: tuple[Any, ...]) -> Iterator[Observer | None]:
         """Goes around each computation of the loss, and learns from the first what it counts."""
         if self._is_studied:
-            yield
+            yield None
             return
-        with CrossEntropies() as seen:
-            yield
+        with Observer() as seen:
+            yield seen
         self._labels, self._is_studied = seen.find_labels(data, target), True
 
     def facts(self) -> dict[str, Any]:
@@ -76,8 +76,10 @@ class Loss(ModelLoss):
             self._function.to(device)
             self._device = device
         output, target = trees.map_images((output, target), torch.Tensor.contiguous)  # For view().
-        with self.studying(target, ()):
+        with self.studying(target, ()) as seen:
             result = self._function(output, target)
+        if seen and seen.is_sum(result):
+            raise JobError("the loss is a sum; return the mean, so that ranks can share a batch")
         loss = loss_in(result)
         if loss is None:
             raise JobError(f"the loss gives {describe(result)}; return the mean, as a tensor of one number")

@@ -25,7 +25,7 @@ class Model:
             raise JobError(f"it is a {type(module).__name__}, and the engine does that work. Give its module")
         if any(not each.is_cpu and not each.is_meta for each in (*module.parameters(), *module.buffers())):
             module.cpu()  # The first samples are tried there.
-        self._call = module
+        self._call: Any = module
         self.module: nn.Module = getattr(module, "_orig_mod", module)  # Inside torch.compile's wrapper.
         self._signature = Signature(self.module)
         self._tensors = dict(_state_of(self.module))
@@ -36,6 +36,7 @@ class Model:
             for name, each in owner.named_buffers(recurse=False)
             if id(each) in kept
         ]
+        self._compile: Any = None
         self._loss = ModelLoss()
         self._has_convolutions = any(isinstance(each, nn.Conv2d) for each in self.module.modules())
         self._interleaves = self._has_convolutions
@@ -87,13 +88,20 @@ class Model:
     def train(self, on: bool) -> None:
         self.module.train(on)
 
-    def place(self, device: str, channels_last: bool) -> None:
+    def place(self, device: str, channels_last: bool, is_sharded: bool) -> None:
         """The engine has moved what is in the state_dict. The trial passes are over."""
         self._device = torch.device(device)
         self._interleaves = self._interleaves and channels_last
         for buffer in self.module.buffers():
             buffer.data = buffer.to(device)
         bridge.objects[0].allow_compiling()
+        if is_sharded and self.module._compiled_call_impl is not None:
+            raise JobError(
+                "with sharded parameters, give torch.compile(model) in place of calling model.compile()"
+            )
+        if is_sharded and self._call is not self.module:
+            # One graph would need all its parameters at once, so each block is compiled instead.
+            self._compile, self._call = self._call.dynamo_ctx, self.module
 
     def report(self, path: str, callback: int) -> None:
         def enter(_module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -106,6 +114,9 @@ class Model:
         module = dict(self.module.named_modules(remove_duplicate=False)).get(path)
         if module is None or isinstance(module, _CONTAINERS):
             raise JobError(f"{path} is never called; name a module that is")
+        if self._compile and "forward" not in vars(module):
+            vars(module)["forward"] = self._compile(module.forward)
+            self._undo.append(functools.partial(vars(module).pop, "forward"))
         before = module.register_forward_pre_hook(
             bridge.outside_graphs(enter), prepend=True, with_kwargs=True
         )
