@@ -43,7 +43,7 @@ CASES = [
 ]  # fmt: skip
 
 # What differs by design; docs/torchrun.md lists it.
-OURS = ("DTRAIN_ATTEMPT", "DTRAIN_JOB", "DTRAIN_RUN_FOLDER", "DTRAIN_STATE")
+OURS = ("DTRAIN_ATTEMPT", "DTRAIN_ENGINE", "DTRAIN_JOB", "DTRAIN_RUN_FOLDER", "DTRAIN_STATE")
 # torchrun's own `import torch` leaves these, and shells set the rest.
 INCIDENTAL = re.compile(
     r"_|PWD|OLDPWD|SHLVL|LC_CTYPE|XDG_\w+_HOME|KMP_\w+|TORCHINDUCTOR_CACHE_DIR|PYTEST_\w+"

@@ -1,5 +1,7 @@
 """Python components on a GPU, which two ranks may share."""
 
+import os
+
 import pytest
 from harness import ROOT
 
@@ -7,12 +9,7 @@ SHARED = ("--nproc-per-node", 2, "--virtual-local-rank")
 ONE_GPU = {"CUDA_VISIBLE_DEVICES": "0,0"}
 
 
-@pytest.fixture(autouse=True)
-def gpu():
-    import torch
-
-    if not torch.cuda.is_available():
-        pytest.skip("there is no GPU, or this PyTorch was built without CUDA")
+pytestmark = pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="there is no GPU")
 
 
 @pytest.mark.parametrize("shard", ["none", "gradients", "parameters"])

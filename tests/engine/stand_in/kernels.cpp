@@ -157,7 +157,7 @@ bool can_take_data(const Tensor&, const Tensor&) { return true; }
 Tensor on_host(const Tensor& tensor) {
   if (tensor.is_cpu()) return tensor;
   return at::from_blob(
-      tensor.data_ptr(), tensor.sizes(), tensor.strides(), [storage = tensor.storage()](void*) {},
+      tensor.data_ptr(), tensor.sizes(), tensor.strides(), [memory = share_memory(tensor)](void*) {},
       tensor.scalar_type());
 }
 

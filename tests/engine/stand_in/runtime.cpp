@@ -1,7 +1,7 @@
 // The device itself: memory, streams and events, as LibTorch and the engine ask for them.
 
 #include <cstring>
-#include <set>
+#include <map>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
@@ -35,11 +35,16 @@ class Memory : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* data = std::memset(c10::alloc_cpu(bytes + 1), 0xff, bytes + 1);
     const std::scoped_lock lock(mutex);
-    blocks.insert(data);
+    blocks.emplace(data, std::shared_ptr<void>(data, c10::free_cpu));
     return {data, data, release, type_ == kType ? c10::Device(kType, current_device) : c10::Device(type_)};
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
+
+  static std::shared_ptr<void> share(const void* data) {
+    const std::scoped_lock lock(mutex);
+    return blocks.contains(data) ? blocks.at(data) : nullptr;
+  }
 
   static bool holds(const void* data) {
     const std::scoped_lock lock(mutex);
@@ -50,11 +55,10 @@ class Memory : public c10::Allocator {
   static void release(void* data) {
     const std::scoped_lock lock(mutex);
     blocks.erase(data);
-    c10::free_cpu(data);
   }
 
   static inline std::mutex mutex;
-  static inline std::set<const void*> blocks;
+  static inline std::map<const void*, std::shared_ptr<void>> blocks;
   c10::DeviceType type_;
 };
 
@@ -144,6 +148,10 @@ class Runtime : public dtrain::engine::GpuRuntime {
 };
 
 }  // namespace
+
+std::shared_ptr<void> share_memory(const at::Tensor& tensor) {
+  return Memory::share(tensor.storage().data());
+}
 
 Stream& current_stream() { return stream_of(current_stream_id); }
 

@@ -16,4 +16,7 @@ int64_t host_waits();
 /// give the other ranks wrong sums, and no error.
 void fail_next_exchange();
 
+/// Keeps a device tensor's memory for a kernel that has yet to run, even if its storage is emptied.
+std::shared_ptr<void> share_memory(const at::Tensor& tensor);
+
 }  // namespace stand_in
