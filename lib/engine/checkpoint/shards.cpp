@@ -72,8 +72,9 @@ void join_pieces(TensorFile& checkpoint, std::string_view prefix) {
     joined[name] = name == key ? piece : at::empty(shards->shapes.at(parameter), piece.options());
     if (name != key) copy_stretch(checkpoint.tensors, name, 0, joined[name].view(-1));
   }
-  for (const auto& [alias, first] : shards->aliases)
+  for (const auto& [alias, first] : shards->aliases) {
     joined[kModelPrefix + alias] = joined.at(kModelPrefix + first);
+  }
   checkpoint.tensors = std::move(joined);
   checkpoint.metadata.erase(kShardsKey);
 }

@@ -6,7 +6,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "dtrain/engine/kernels/kernels.hpp"
-#include "products.hpp"
+#include "primitive.hpp"
 
 namespace dtrain::engine::kernels {
 namespace {
@@ -14,6 +14,10 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::Function;
 using torch::autograd::variable_list;
+using Dims = dnnl::memory::dims;
+
+constexpr auto kTraining = dnnl::prop_kind::forward_training;
+constexpr auto kChannelsLast = at::MemoryFormat::ChannelsLast;
 
 bool covered(const Tensor& input) {
   return input.is_cpu() && input.scalar_type() == at::kFloat && input.numel() > 0 &&
@@ -30,6 +34,8 @@ bool is_finite(const Tensor& tensor) { return std::isfinite(*tensor.detach().sum
 std::optional<Tensor> if_defined(const Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
+
+Tensor new_image(at::IntArrayRef shape) { return at::empty(shape, at::kFloat, kChannelsLast); }
 
 struct Linear : Function<Linear> {
   static Tensor rows_of(const Tensor& tensor) { return tensor.contiguous().view({-1, tensor.size(-1)}); }
@@ -60,21 +66,103 @@ struct Linear : Function<Linear> {
   }
 };
 
+/// A Window as oneDNN and autograd take it.
+struct Geometry {
+  explicit Geometry(const Window& window)
+      : all{window.size[0],   window.size[1],    window.stride[0],
+            window.stride[1], window.padding[0], window.padding[1]} {}
+  explicit Geometry(const c10::IValue& saved) : all(saved.toIntVector()) {}
+
+  Dims size() const { return {all[0], all[1]}; }
+  Dims stride() const { return {all[2], all[3]}; }
+  Dims padding() const { return {all[4], all[5]}; }
+
+  bool fits(const Tensor& input) const {
+    return input.size(2) + 2 * all[4] >= all[0] && input.size(3) + 2 * all[5] >= all[1];
+  }
+
+  Tensor new_output(const Tensor& input, int64_t channels) const {
+    const auto side = [&](int axis) {
+      return (input.size(2 + axis) + 2 * all[4 + axis] - all[axis]) / all[2 + axis] + 1;
+    };
+    return new_image({input.size(0), channels, side(0), side(1)});
+  }
+
+  std::vector<int64_t> all;
+};
+
+/// Where oneDNN's first choice is its general AVX2 kernel, and `is_faster`, its implementation of that name.
+/// The choice is by shape, never by timing, so every run gives the same bits.
+template <typename Make>
+auto preferring(std::string_view name, bool is_faster, Make make) {
+  auto description = make();
+  const std::string_view first = description.impl_info_str();
+  if (!is_faster || !first.starts_with("brg_conv") || !first.ends_with(":avx2")) return description;
+  while (description.next_impl()) {
+    if (description.impl_info_str() == name) return description;
+  }
+  return make();
+}
+
 struct Convolution : Function<Convolution> {
+  static constexpr auto kDirect = dnnl::algorithm::convolution_direct;
+
+  static auto describe(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& output,
+                       const Geometry& at) {
+    return dnnl::convolution_forward::primitive_desc(cpu(), kTraining, kDirect, layout_of(input),
+                                                     any_layout(weight), layout_of(bias), layout_of(output),
+                                                     at.stride(), at.padding(), at.padding(), attributes());
+  }
+
   static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
                         const std::optional<Tensor>& optional_bias, const Geometry& at) {
     const Tensor bias = optional_bias.value_or(Tensor());
     context->save_for_backward({input, weight, bias});
     context->saved_data["geometry"] = at.all;
-    return convolve(input, weight, bias, at);
+    Tensor output = at.new_output(input, weight.size(0));
+    execute(
+        {{DNNL_ARG_SRC, input}, {DNNL_ARG_WEIGHTS, weight}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, output}},
+        at.all, [&] {
+          // The general kernel is slow to give a grey image channels that do not fill its vectors.
+          const bool ragged = input.size(1) == 1 && weight.size(0) > 16 && weight.size(0) % 8 != 0;
+          return preferring("jit:avx2", ragged, [&] { return describe(input, weight, bias, output, at); });
+        });
+    return output;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
-    const auto [input, weight, bias] = convolution_gradients(
-        gradients[0], saved[0], saved[1], Geometry(context->saved_data["geometry"]),
-        {context->needs_input_grad(0), context->needs_input_grad(1), saved[2].defined()});
-    return {input, weight, bias, {}};
+    const Tensor& input = saved[0];
+    const Tensor& weight = saved[1];
+    const Tensor outgoing = gradients[0].contiguous(kChannelsLast);
+    const Geometry at(context->saved_data["geometry"]);
+    const auto hint = [&] { return describe(input, weight, saved[2], outgoing, at); };
+    variable_list results(4);
+    if (context->needs_input_grad(0)) {
+      results[0] = new_image(input.sizes());
+      execute({{DNNL_ARG_DIFF_DST, outgoing}, {DNNL_ARG_WEIGHTS, weight}, {DNNL_ARG_DIFF_SRC, results[0]}},
+              at.all, [&] {
+                // The general kernel works for each input pixel, and a matrix product for each output pixel.
+                const bool shrinks = at.stride() == Dims{1, 1} && weight.size(0) > 16 &&
+                                     input.size(2) * input.size(3) >= 2 * outgoing.size(2) * outgoing.size(3);
+                return preferring("x64:gemm:jit", shrinks, [&] {
+                  return dnnl::convolution_backward_data::primitive_desc(
+                      cpu(), kDirect, layout_of(input), any_layout(weight), layout_of(outgoing), at.stride(),
+                      at.padding(), at.padding(), hint(), attributes());
+                });
+              });
+    }
+    if (context->needs_input_grad(1)) {
+      results[1] = at::empty_like(weight);
+      execute({{DNNL_ARG_SRC, input}, {DNNL_ARG_DIFF_DST, outgoing}, {DNNL_ARG_DIFF_WEIGHTS, results[1]}},
+              at.all, [&] {
+                return dnnl::convolution_backward_weights::primitive_desc(
+                    cpu(), kDirect, layout_of(input), any_layout(weight), layout_of(outgoing), at.stride(),
+                    at.padding(), at.padding(), hint(), attributes());
+              });
+    }
+    if (saved[2].defined()) results[2] = outgoing.sum({0, 2, 3});
+    return results;
   }
 };
 

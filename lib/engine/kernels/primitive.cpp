@@ -86,4 +86,14 @@ at::Tensor Primitive::run(std::span<const Argument> arguments) {
   return workspace;
 }
 
+at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
+                    const at::Tensor& bias) {
+  execute({{DNNL_ARG_SRC, left}, {DNNL_ARG_WEIGHTS, right}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, result}},
+          {}, [&] {
+            return dnnl::matmul::primitive_desc(cpu(), layout_of(left), layout_of(right), layout_of(bias),
+                                                layout_of(result), attributes());
+          });
+  return result;
+}
+
 }  // namespace dtrain::engine::kernels

@@ -66,4 +66,8 @@ at::Tensor execute(std::initializer_list<Argument> arguments, std::vector<int64_
   return found->second.run(arguments);
 }
 
+/// Over the last two dimensions, whatever the strides. The bias has the result's number of dimensions.
+at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
+                    const at::Tensor& bias = {});
+
 }  // namespace dtrain::engine::kernels

@@ -100,8 +100,9 @@ void Gradients::send(size_t index) {
   for (const size_t entry : layout.entries) {
     if (!used_[entry] || !bucket.local.defined()) local_view(entry).zero_();
   }
-  if (!sharding_.keeps_local_gradients())
+  if (!sharding_.keeps_local_gradients()) {
     wait();  // Lets go of the bucket before, so that only one is in flight.
+  }
   ++bucket.sums;
   if (sharding_.alone()) return;
   const Tensor outgoing = bucket.local.to(exchange_type_);

@@ -95,8 +95,9 @@ void add_pipeline(Split& split, const Options& options, const Options& training)
   bool has_built_in = false;
   for (const auto& transform : split.transforms) {
     const auto* own = dynamic_cast<const PythonTransform*>(transform.get());
-    if (own != nullptr && has_built_in)
+    if (own != nullptr && has_built_in) {
       throw UsageError("put its Python transforms before the built-in ones");
+    }
     if (own != nullptr) handles.push_back(own->object().handle());
     has_built_in = has_built_in || own == nullptr;
   }

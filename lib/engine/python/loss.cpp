@@ -9,7 +9,7 @@ class PythonLoss : public Loss {
       : object_(std::move(object)), takes_whole_output_(facts().at("takes_whole_output")) {}
 
   Tensor forward(const Operands& operands) const override {
-    const Tensor mean = object_.call("forward", {{operands.input, operands.target}}).trees.at(0).tensor();
+    Tensor mean = object_.call("forward", {{operands.input, operands.target}}).trees.at(0).tensor();
     const std::optional<Tensor> counted = count(operands.target);
     if (!counted) return mean;
     // A share whose labels are all ignored has no mean.

@@ -61,8 +61,9 @@ void check_blocks(const Job& job, const Options& parallel) {
     parallel.note("shard",
                   "finds no list of layers, so each pass gathers the whole model. Name parallel.blocks");
   }
-  if (job.train.cuda_graph == true)
+  if (job.train.cuda_graph == true) {
     parallel.refuse("shard", "parameters cannot be combined with train.cuda_graph");
+  }
 }
 
 void check_metrics(const Job& job, const Options& root) {

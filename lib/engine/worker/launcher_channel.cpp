@@ -142,8 +142,9 @@ void LauncherChannel::listen() {
 void LauncherChannel::obey(const channel::Down& message) {
   if (std::holds_alternative<channel::SampleRequest>(message)) {
     channel::Sample sample = watch_.sample();
-    if (!sample.waiting)
+    if (!sample.waiting) {
       sample.stack = python_stack().or_else([] { return std::optional(main_thread_stack()); }).value();
+    }
     send(sample);
     return;
   }
