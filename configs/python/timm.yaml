@@ -18,4 +18,4 @@ data:
 
 loss: {type: CrossEntropyLoss}
 optimizer: {type: AdamW, lr: 1e-3}
-train: {epochs: 10, global_batch_size: 24}
+train: {epochs: 12, global_batch_size: 12}

@@ -214,7 +214,8 @@ def main(faults=1000, seed=0):
                 soak.run(max(2, round(faults * share)))
             finally:
                 soak.cluster.close()
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    # LLVM's OpenMP leaves a file of 1 KiB for each process that does not exit through it.
+    assert all(name.startswith("__KMP_") for name in set(os.listdir("/dev/shm")) - shared_memory)
     assert shared_mebibytes() < shared_before + 16, "half of one kept copy"
 
 
