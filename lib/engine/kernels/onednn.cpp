@@ -7,6 +7,7 @@
 
 #include "dtrain/engine/kernels/kernels.hpp"
 #include "primitive.hpp"
+#include "winograd.hpp"
 
 namespace dtrain::engine::kernels {
 namespace {
@@ -119,6 +120,8 @@ struct Convolution : Function<Convolution> {
     const Tensor bias = optional_bias.value_or(Tensor());
     context->save_for_backward({input, weight, bias});
     context->saved_data["geometry"] = at.all;
+    if (winograd::covers(input, weight, at.stride(), at.padding()))
+      return winograd::convolve(input, weight, bias);
     Tensor output = at.new_output(input, weight.size(0));
     execute(
         {{DNNL_ARG_SRC, input}, {DNNL_ARG_WEIGHTS, weight}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, output}},
@@ -138,6 +141,12 @@ struct Convolution : Function<Convolution> {
     const Geometry at(context->saved_data["geometry"]);
     const auto hint = [&] { return describe(input, weight, saved[2], outgoing, at); };
     variable_list results(4);
+    if (saved[2].defined()) results[2] = outgoing.sum({0, 2, 3});
+    if (winograd::covers(input, weight, at.stride(), at.padding())) {
+      if (context->needs_input_grad(0)) results[0] = winograd::input_gradient(outgoing, weight);
+      if (context->needs_input_grad(1)) results[1] = winograd::weight_gradient(outgoing, input, weight);
+      return results;
+    }
     if (context->needs_input_grad(0)) {
       results[0] = new_image(input.sizes());
       execute({{DNNL_ARG_DIFF_DST, outgoing}, {DNNL_ARG_WEIGHTS, weight}, {DNNL_ARG_DIFF_SRC, results[0]}},
@@ -161,7 +170,6 @@ struct Convolution : Function<Convolution> {
                     at.padding(), at.padding(), hint(), attributes());
               });
     }
-    if (saved[2].defined()) results[2] = outgoing.sum({0, 2, 3});
     return results;
   }
 };

@@ -2,6 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "blas.hpp"
+
 namespace dtrain::engine::kernels {
 namespace {
 
@@ -88,6 +90,13 @@ at::Tensor Primitive::run(std::span<const Argument> arguments) {
 
 at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result,
                     const at::Tensor& bias) {
+  // The primitive is quicker to start, and on large matrices can take twice as long.
+  constexpr int64_t kLongSide = 128;
+  if (left.dim() == 2 && std::min({left.size(0), left.size(1), right.size(1)}) >= kLongSide &&
+      has_fast_sgemm() && fits_sgemm(left) && fits_sgemm(right) && result.is_contiguous()) {
+    sgemm(left, right, bias.defined() ? result.copy_(bias) : result, bias.defined() ? 1 : 0);
+    return result;
+  }
   execute({{DNNL_ARG_SRC, left}, {DNNL_ARG_WEIGHTS, right}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, result}},
           {}, [&] {
             return dnnl::matmul::primitive_desc(cpu(), layout_of(left), layout_of(right), layout_of(bias),
