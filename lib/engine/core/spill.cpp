@@ -4,49 +4,23 @@
 #include <sys/mman.h>
 
 #include <condition_variable>
-#include <map>
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 
 #include "dtrain/common/environment.hpp"
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/common/unique_fd.hpp"
 #include "dtrain/engine/core/errors.hpp"
+#include "dtrain/engine/core/large_allocator.hpp"
 
 namespace dtrain::engine {
 namespace {
 
-class FileAllocator : public c10::Allocator {
- public:
-  /// It is never destroyed, since tensors may outlive any object.
-  static FileAllocator& get() {
-    static auto* const kOnly = new FileAllocator();
-    return *kOnly;
-  }
+struct MappedFiles {
+  static bool serves(size_t bytes) { return bytes >= size_t{256} << 10; }
 
-  c10::DataPtr allocate(size_t bytes) override {
-    void* data = bytes < kLeastBytes ? c10::alloc_cpu(bytes) : map_file(bytes);
-    return {data, data, release, at::kCPU};
-  }
-
-  c10::DeleterFnPtr raw_deleter() const override { return release; }
-
-  void copy_data(void* destination, const void* source, size_t count) const override {
-    default_copy_data(destination, source, count);
-  }
-
-  /// The files keep their contents, so this loses nothing.
-  void evict() {
-    const std::scoped_lock lock(mutex_);
-    for (const auto& [data, bytes] : mappings_) ::madvise(data, bytes, MADV_DONTNEED);
-  }
-
- private:
-  static constexpr size_t kLeastBytes = size_t{256} << 10;
-
-  void* map_file(size_t bytes) {
+  static void* take(size_t bytes) {
     const std::string chosen = variable("TMPDIR");
     const std::string folder = chosen.empty() ? "/var/tmp" : chosen;
     std::string name = folder + "/dtrain-XXXXXX";
@@ -60,20 +34,18 @@ class FileAllocator : public c10::Allocator {
           "cannot put {} of the model in {}: {}. Set TMPDIR to a local disk with room for it",
           bytes_text(bytes), folder, error_text(error != 0 ? error : errno));
     }
-    const std::scoped_lock lock(mutex_);
-    mappings_[data] = bytes;
     return data;
   }
 
-  static void release(void* data) {
-    const std::scoped_lock lock(get().mutex_);
-    const auto mapping = get().mappings_.extract(data);
-    mapping ? static_cast<void>(::munmap(data, mapping.mapped())) : c10::free_cpu(data);
-  }
-
-  std::mutex mutex_;
-  std::map<void*, size_t> mappings_;
+  static void give_back(void* data, size_t bytes) { ::munmap(data, bytes); }
 };
+
+using FileAllocator = LargeAllocator<MappedFiles>;
+
+/// The files keep their contents, so this loses nothing.
+void evict(const MappedFiles& /*files*/, const FileAllocator::Blocks& blocks) {
+  for (const auto& [data, bytes] : blocks) ::madvise(data, bytes, MADV_DONTNEED);
+}
 
 }  // namespace
 
@@ -84,7 +56,7 @@ SpillEviction::SpillEviction()
         std::unique_lock lock(mutex);
         while (!stop.stop_requested()) {
           std::condition_variable_any().wait_for(lock, stop, kInterval, [] { return false; });
-          FileAllocator::get().evict();
+          FileAllocator::get().visit(evict);
         }
       }) {}
 
