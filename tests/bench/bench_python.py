@@ -1,13 +1,16 @@
 """Python models in the engine, beside PyTorch.
 
 usage: bench_python.py [steps] [memory] [pause] [loading] [gpu]
-$CASES replaces the cases of `steps`, as in "gpt2-5M:8 resnet18:4".
+For `steps`, $CASES replaces the cases, as in "gpt2-5M:8 resnet18:4", $WAYS the contenders, as in "engine,ddp", and
+$ROUNDS the three turns that count.
 """
 
 import importlib.util
+import itertools
 import os
 import re
 import signal
+import socket
 import statistics
 import sys
 import tempfile
@@ -20,53 +23,94 @@ from measure import ROOT, Sandbox, alternate, compare, has_gpu, show  # noqa: E4
 
 SCRIPTS = Path(__file__).with_name("scripts")
 CASES = "gpt2-5M:2 gpt2-5M:8 gpt2-81M:1 gpt2-81M:4 bert-base:1 bert-base:4 resnet18:2 resnet18:8 vit-small:1 vit-small:4"
+# Those of a group are in memory together.
+WAYS = "engine,ddp,trainer engine,tuned-ddp engine-fsdp,fsdp2"
 # What the engine does for itself.
 KEPT_PAGES = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 1 << 40}
 
 
-def measured(box, way, cases, ranks=2, env=None):
-    """For each case, the seconds of a step and the peak MiB, of the rank with the most."""
+def start(box, way, cases, ranks, env=None):
     arguments = ("--nproc-per-node", ranks, SCRIPTS / "python_models.py", way, *cases)
-    env = (KEPT_PAGES if way == "tuned-ddp" else {}) | (env or {})
-    with tempfile.TemporaryDirectory(dir=box.folder) as folder:
-        if way.startswith("engine"):
-            output = box.launch(*arguments, env=env, cwd=folder).stdout
-        else:
-            torchrun = ("-m", "torch.distributed.run", "--standalone")
-            output = box.run(
-                *torchrun, *arguments, program=sys.executable, env=env, cwd=folder, status=0
-            ).stdout
-    found = {case: re.findall(rf"measured {case} (\S+) (\S+)", output) for case in cases}
-    return {
-        case: [max(map(float, column)) for column in zip(*rows, strict=True)] for case, rows in found.items()
+    options = {
+        "env": (KEPT_PAGES if way == "tuned-ddp" else {}) | (env or {}),
+        "cwd": tempfile.mkdtemp(dir=box.folder),
     }
+    if way.startswith("engine"):
+        return box.start("launch", *arguments, **options)
+    return box.start(
+        "-m", "torch.distributed.run", "--standalone", *arguments, program=sys.executable, **options
+    )
 
 
-def steps(box, cases=None, ranks=2, env=None):
-    pairs = (("engine", "ddp"), ("engine", "tuned-ddp"), ("engine", "trainer"), ("engine-fsdp", "fsdp2"))
+class Contender:
+    """A job that steps only in its turn, so that its peers meet the same machine within seconds."""
+
+    def __init__(self, box, way, cases, ranks):
+        path = f"{tempfile.mkdtemp(dir=box.folder)}/turns"
+        self._server = socket.create_server(path, family=socket.AF_UNIX)
+        self._server.settimeout(300)
+        self._size, self._ranks = ranks, []
+        self.job = start(box, way, cases, ranks, {"TURNS": path})
+
+    def await_turn(self):
+        """Returns the seconds of a step in the last."""
+        self._ranks = self._ranks or [self._server.accept()[0] for _ in range(self._size)]
+        answers = [each.recv(100) for each in self._ranks]
+        assert all(answers), self.job.wait()
+        return max(map(float, answers))
+
+    def step(self, count):
+        for each in self._ranks:
+            each.sendall(b"%d" % count)
+
+
+def in_turns(box, ways, cases, ranks, length):
+    """For each case, the median seconds of a step in each way. The first two turns do not count."""
+
+    def turn(contender):
+        contender.step(length)
+        return contender.await_turn()
+
+    contenders = [Contender(box, way, cases, ranks) for way in ways]
+    for _ in cases:
+        for each in contenders:
+            each.await_turn()
+        turns = [lambda each=each: turn(each) for each in contenders]
+        alternate(*turns, rounds=2)
+        yield alternate(*turns, rounds=int(os.environ.get("ROUNDS", 3)))
+        for each in contenders:
+            each.step(0)
+    for each in contenders:
+        each.job.wait()
+
+
+def steps(box, cases=None, ranks=2, length=1):
     cases = cases or os.environ.get("CASES", CASES).split()
-    ratios = {pair: [] for pair in pairs}
-    for model in dict.fromkeys(case.split(":")[0] for case in cases):
-        own = [case for case in cases if case.startswith(f"{model}:")]
-        found = {way: measured(box, way, own, ranks, env) for way in dict.fromkeys(sum(pairs, ()))}
-        for case in own:
-            for ours, peer in pairs:
-                times = (1000 * found[way][case][0] for way in (ours, peer))
-                ratios[ours, peer].append(compare(f"A step of {case}, {ours}", *times, "ms", peer))
-    for (ours, peer), each in ratios.items():
-        show(f"Geometric mean, {ours} over {peer}", statistics.geometric_mean(each), "x")
+    for ours, *peers in (each.split(",") for each in os.environ.get("WAYS", WAYS).split()):
+        ratios = {peer: [] for peer in peers}
+        for _, own in itertools.groupby(cases, lambda case: case.split(":")[0]):
+            own = list(own)
+            for case, times in zip(own, in_turns(box, (ours, *peers), own, ranks, length), strict=True):
+                for peer, time_of_peer in zip(peers, times[1:], strict=True):
+                    row = (f"A step of {case}, {ours}", 1000 * times[0], 1000 * time_of_peer, "ms", peer)
+                    ratios[peer].append(compare(*row))
+        for peer, each in ratios.items():
+            show(f"Geometric mean, {ours} over {peer}", statistics.geometric_mean(each), "x")
 
 
 def gpu(box):
     if not importlib.util.find_spec("timm"):
         print("SKIPPED: there is no timm")
     elif has_gpu():
-        steps(box, ["gpt2-5M:8", "gpt2-81M:32", "resnet18:64"], ranks=1, env={"STEPS": 20})
+        steps(box, ["gpt2-5M:8", "gpt2-81M:32", "resnet18:64"], ranks=1, length=10)
 
 
 def memory(box):
     def peak(way, ranks):
-        return measured(box, way, ["gpt2-300M:1"], ranks, {"STEPS": 1})["gpt2-300M:1"][1]
+        job = start(box, way, ["gpt2-300M:1"], ranks)
+        job.expect(r"peak \S+\n", ranks)
+        job.wait()
+        return max(map(float, re.findall(r"peak (\S+)\n", job.output)))
 
     ours = peak("engine-fsdp", 4)
     compare("Peak memory of a worker of four, 300 M parameters", ours, peak("fsdp2", 4), "MiB", "fsdp2")

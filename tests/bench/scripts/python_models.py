@@ -1,14 +1,15 @@
-"""Steps real models in one of several ways, and prints the median step of each.
+"""Steps real models in one of several ways.
 
 usage: python_models.py engine|engine-fsdp|ddp|tuned-ddp|fsdp2|trainer MODEL:BATCH...
-BATCH is each rank's. $STEPS is how many are timed, after three that are not.
+BATCH is each rank's. With $TURNS, it steps when that socket says so. Without, it takes four steps to their
+end, and prints its peak memory.
 """
 
+import contextlib
 import itertools
-import json
 import os
 import resource
-import statistics
+import socket
 import sys
 import time
 
@@ -17,8 +18,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-WARM_UP = 3
-STEPS = WARM_UP + int(os.environ.get("STEPS", 5))
+STEPS = 200 if "TURNS" in os.environ else 4
 RANKS = int(os.environ["WORLD_SIZE"])
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -53,27 +53,49 @@ MODELS = {
 }
 
 
+class CaseEnded(Exception):
+    pass
+
+
+class Turns:
+    """Asks for a turn by sending the seconds that a step took in the last. The answer is how many to take."""
+
+    def __init__(self, path):
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.connect(path)
+        self.steps = self.left = self.start = 0
+
+    def between_steps(self):
+        self.left -= 1
+        if self.left > 0:
+            return
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        self.socket.sendall(b"%f" % ((time.perf_counter() - self.start) / (self.steps or 1)))
+        self.steps = self.left = int(self.socket.recv(100))
+        if not self.steps:
+            raise CaseEnded
+        self.start = time.perf_counter()
+
+    def timed(self, model):
+        model.register_forward_pre_hook(lambda module, _: self.between_steps() if module.training else None)
+        return model
+
+
 def in_engine(way, build, samples, batch):
     import dtrain
 
-    result = dtrain.fit(
+    dtrain.fit(
         model=build,
         data={"train": samples},
         loss=None if isinstance(samples[0], dict) else {"type": "CrossEntropyLoss"},
         optimizer={"type": "AdamW", "lr": 1e-4},
-        train={"steps": STEPS, "global_batch_size": batch * RANKS, "log_every": 1},
+        train={"steps": STEPS, "global_batch_size": batch * RANKS},
         parallel={"shard": "parameters" if way == "engine-fsdp" else "none"},
     )
-    return [json.loads(row)["time"] for row in (result.output / "metrics.jsonl").read_text().splitlines()]
 
 
 def in_trainer(_way, build, samples, batch):
-    times = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            times.append(time.perf_counter())
-
     class Classifier(torch.nn.Sequential):
         def forward(self, images, labels):
             return {"loss": torch.nn.functional.cross_entropy(super().forward(images), labels)}
@@ -90,8 +112,7 @@ def in_trainer(_way, build, samples, batch):
     )
     data = samples if is_text else [{"images": each, "labels": label} for each, label in samples]
     model = build() if is_text else Classifier(build())
-    transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Clock()]).train()
-    return times
+    transformers.Trainer(model, arguments, train_dataset=data).train()
 
 
 def shard(build):
@@ -121,7 +142,7 @@ def in_pytorch(way, build, samples, batch):
     else:
         model = build().to(DEVICE, memory_format=layout)
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=tuned)
-    optimizer, times = torch.optim.AdamW(model.parameters(), 1e-4, fused=tuned or None), []
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=tuned or None)
     for data in itertools.islice(torch.utils.data.DataLoader(samples, batch), STEPS):
         if isinstance(data, dict):
             loss = model(**{key: each.to(DEVICE) for key, each in data.items()}).loss
@@ -131,20 +152,17 @@ def in_pytorch(way, build, samples, batch):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        loss.item()
-        times.append(time.perf_counter())
-    return times
 
 
 way, *cases = sys.argv[1:]
+turns = Turns(os.environ["TURNS"]) if "TURNS" in os.environ else None
+train = in_engine if way.startswith("engine") else in_trainer if way == "trainer" else in_pytorch
 for case in cases:
     name, batch = case.split(":")
     build, sample = MODELS[name]
     torch.manual_seed(0)
     samples = [sample() for _ in range(int(batch))] * (STEPS * RANKS)
-    train = in_engine if way.startswith("engine") else in_trainer if way == "trainer" else in_pytorch
-    times = train(way, build, samples, int(batch))[WARM_UP - 1 :]
-    seconds = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"measured {case} {seconds} {peak}\n", end="", flush=True)
+    with contextlib.suppress(CaseEnded):
+        train(way, lambda build=build: turns.timed(build()) if turns else build(), samples, int(batch))
+print(f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}\n", end="", flush=True)
 os._exit(0)  # Gloo sometimes aborts as Python ends.
