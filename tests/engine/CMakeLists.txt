@@ -7,10 +7,23 @@ target_include_directories(engine_tests PRIVATE ${PROJECT_SOURCE_DIR}/lib/engine
                                                 ${PROJECT_SOURCE_DIR}/lib/engine/train)
 target_compile_options(engine_tests PRIVATE -O2)  # As the precompiled header was.
 
-add_executable(test-worker test_worker.cpp stand_in/kernels.cpp stand_in/nccl.cpp stand_in/runtime.cpp)
+add_library(stand_in OBJECT stand_in/kernels.cpp stand_in/nccl.cpp stand_in/runtime.cpp)
+dtrain_compile_options(stand_in)
+dtrain_uses_torch(stand_in)
+target_link_libraries(stand_in PUBLIC dtrain::engine)
+
+# With test-worker, this makes the folder an engine for Python components too.
+add_library(test_python MODULE $<TARGET_OBJECTS:dtrain_python>)
+target_link_libraries(test_python PRIVATE stand_in)
+set_target_properties(test_python PROPERTIES OUTPUT_NAME dtrain_python LINKER_LANGUAGE CXX)
+foreach(name libtorch-version python)
+  file(CREATE_LINK ${DTRAIN_LIBEXEC_DIR}/${name} ${CMAKE_CURRENT_BINARY_DIR}/${name} SYMBOLIC)
+endforeach()
+
+add_executable(test-worker test_worker.cpp)
 dtrain_compile_options(test-worker)
 dtrain_uses_torch(test-worker)
-target_link_libraries(test-worker PRIVATE dtrain::engine)
+target_link_libraries(test-worker PRIVATE stand_in)
 # For scripts/cuda pack, whose command links `torch` to the other host's.
 set(rpath "$ORIGIN/../../libexec/dtrain/lib:$ORIGIN/../../torch/lib")
 set_property(TARGET test-worker APPEND PROPERTY BUILD_RPATH "${rpath}")

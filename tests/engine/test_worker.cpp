@@ -109,7 +109,6 @@ class Fault : public Layer {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (const char* gpus = std::getenv("STAND_IN_GPUS")) stand_in::install(std::stoi(gpus));
   models().add<Switch>("Switch");
   models().add<Table>("Table");
   models().add<Fault>("Fault");

@@ -124,6 +124,7 @@ Data TrainedModel::read_data(Data::Parts parts) const {
     options.refuse("train",
                    fmt::format("its classes are not those that {} was trained on", weights.native()));
   }
+  if (model && data.classes.empty()) data.classes = model->classes();
   if (model && model->takes_tokens()) data.expect_tokens();
   return data;
 }

@@ -48,6 +48,7 @@ std::string Optimizer::key(size_t entry, const std::string& name) const {
 }
 
 void Optimizer::save(std::map<std::string, Tensor>& tensors, const Sharding& sharding) const {
+  if (sharding.holds_pieces()) return save_pieces(tensors);
   std::map<std::string, Tensor> flats;
   for (const auto& [name, owned] : state_) flats[name] = sharding.gather(owned);
   if (!sharding.gets_whole_state()) return;

@@ -1,9 +1,13 @@
 #include "dtrain/engine/parallel/full_sharding.hpp"
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 #include <torch/csrc/autograd/function.h>
 
+#include "dtrain/common/phrases.hpp"
 #include "dtrain/engine/core/pieces.hpp"
+#include "dtrain/engine/core/random.hpp"
 #include "dtrain/engine/core/spill.hpp"
 #include "gathered_bucket.hpp"
 
@@ -58,7 +62,7 @@ std::unique_ptr<FullSharding> FullSharding::make(Model& model, const std::vector
 }
 
 FullSharding::FullSharding(Model& model, const Plan& plan, at::Device device, Group& group)
-    : Sharded(plan.trained.lay_out(device, group), group), model_(model), units_{{{"the model", nullptr}}} {
+    : Sharded(model, plan.trained.lay_out(device, group), group), units_{{{"the model", nullptr}}} {
   for (const Block& block : plan.blocks) units_.push_back({block});
   const auto add_buckets = [&](const Plan::Kind& kind, const FlatParameters& layout) {
     for (const auto [bucket, index] : kind.by_unit | std::views::keys | std::views::enumerate) {
@@ -83,8 +87,10 @@ FullSharding::~FullSharding() {
   for (const Unit& unit : units_ | std::views::drop(1)) unit.block.module->set_hooks({});
 }
 
-void FullSharding::begin_pass(Send send) {
-  send_ = std::move(send);
+std::string FullSharding::describe() const { return "a shard of " + counted(units_.size() - 1, "block"); }
+
+void FullSharding::begin_pass(const Send& send) {
+  send_ = send;
   direction_ = kForward;
   previous_.fill(&units_.front());
   for (Unit& unit : units_) unit.is_sent = false;
@@ -100,12 +106,14 @@ void FullSharding::enter(Unit& unit) {
     throw UsageError("{} calls {}, so they cannot both be blocks. Choose others with parallel.blocks",
                      current_->block.name, unit.block.name);
   }
+  confirm_turn(unit);
   finish_backward_of_current();
   if (ahead_ != nullptr && ahead_ != &unit) std::ranges::for_each(ahead_->buckets, &GatheredBucket::release);
   std::ranges::for_each(unit.buckets, &GatheredBucket::finish_gather);
   current_ = std::exchange(previous_.at(direction_), &unit)->next.at(direction_) = &unit;
   ahead_ = unit.next.at(direction_) != &unit ? unit.next.at(direction_) : nullptr;
   if (ahead_ != nullptr) std::ranges::for_each(ahead_->buckets, &GatheredBucket::start_gather);
+  if (direction_ == kForward) std::ranges::for_each(unit.buckets, &GatheredBucket::offer_casts);
 }
 
 void FullSharding::leave(Unit& unit, const Tree& output) {
@@ -117,6 +125,7 @@ void FullSharding::leave(Unit& unit, const Tree& output) {
     }
   }
   if (direction_ == kBackward) return;
+  GatheredBucket::withdraw_casts();
   std::ranges::for_each(unit.buckets, &GatheredBucket::release);
   current_ = nullptr;
 }
@@ -130,11 +139,49 @@ void FullSharding::finish_backward_of_current() {
 }
 
 void FullSharding::end_pass() {
+  confirm_turn(units_.front());
   finish_backward_of_current();
   ahead_ = nullptr;
   for (const auto& bucket : buckets_) bucket->release();
   for (const Unit& unit : units_) {
     if (send_ && unit.trained && !unit.is_sent) send_(*unit.trained);
+  }
+}
+
+/// Ranks that gathered different blocks of one size would mix their shards up unnoticed. On the CPU they
+/// compare every turn, before its collectives. A GPU's host would have to wait for that, so it compares whole
+/// passes, late.
+void FullSharding::confirm_turn(const Unit& unit) {
+  if (group().size() == 1) return;
+  const auto before = static_cast<int64_t>(Random(Purpose::kOrder, {turns_}).next() >> 33);
+  turns_ = before << 32 | (&unit - units_.data()) << 1 | direction_;
+  const at::Device device = parameters().values().device();
+  if (!device.is_cpu() && &unit != &units_.front()) return;
+  const Tensor all = at::empty({group().size()}, at::device(device).dtype(at::kLong));
+  group().all_gather(all, at::full({1}, turns_, all.options())).wait();
+  all_turns_.push_back(group().download(all));
+  compare_turns(device.is_cpu() ? 0 : 1);
+}
+
+void FullSharding::compare_turns(size_t leaving) {
+  const auto name = [&](int64_t turn) {
+    const size_t unit = static_cast<uint32_t>(turn) >> 1;
+    if (unit == 0) return std::string("the end of the pass");
+    return units_.at(unit).block.name + ((turn & 1) == kBackward ? ", backwards" : "");
+  };
+  for (; all_turns_.size() > leaving; all_turns_.pop_front()) {
+    const Tensor all = group().receive(all_turns_.front());
+    const std::span turns(all.const_data_ptr<int64_t>(), all.numel());
+    const auto other = std::ranges::find_if(turns, [&](int64_t turn) { return turn != turns.front(); });
+    if (other == turns.end()) continue;
+    const int64_t rank = other - turns.begin();
+    const std::string places =
+        fmt::format(": rank 0 has come to {}, and rank {} to {}", name(turns.front()), rank, name(*other));
+    throw UsageError(
+        "the ranks call different blocks{}. Turn off whatever skips layers, such as LayerDrop, or name a "
+        "module "
+        "that holds them all in parallel.blocks",
+        name(*other) == name(turns.front()) ? "" : places);
   }
 }
 
@@ -144,8 +191,12 @@ std::vector<const FlatParameters*> FullSharding::layouts() const {
   return all;
 }
 
-NamedTensors FullSharding::pieces(const std::string& prefix) const {
+NamedTensors FullSharding::save(const std::string& prefix) {
+  compare_turns(0);
   NamedTensors found;
+  for (const auto& item : model().named_buffers()) {
+    found[prefix + item.key()] = item.value().detach().to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
+  }
   for (const FlatParameters* layout : layouts()) {
     for (const FlatParameters::Entry& entry : layout->entries()) {
       // Rank 0 has an empty piece of a parameter without elements, which must not go missing.
@@ -163,9 +214,11 @@ void FullSharding::load(const NamedTensors& state, const std::string& prefix) {
       copy_stretch(state, prefix + entry.name, entry.offset(), layout->own_values(entry));
     }
   }
+  for (const auto& item : model().named_buffers()) item.value().detach().copy_(state.at(prefix + item.key()));
 }
 
-NamedTensors FullSharding::gather_whole(bool wanted) {
+NamedTensors FullSharding::weights(bool wanted) {
+  compare_turns(0);
   const SpillEviction eviction;
   std::map<const void*, Tensor> values;
   for (const auto& bucket : buckets_) {
@@ -176,7 +229,8 @@ NamedTensors FullSharding::gather_whole(bool wanted) {
     for (const auto& [parameter, kept] : bucket->kept()) values[parameter.unsafeGetTensorImpl()] = kept;
   }
   NamedTensors whole;
-  for (const auto& item : wanted ? model_.named_parameters() : torch::OrderedDict<std::string, Tensor>()) {
+  for (const auto& item : model().named_buffers()) whole[item.key()] = item.value().detach();
+  for (const auto& item : wanted ? model().named_parameters() : torch::OrderedDict<std::string, Tensor>()) {
     whole[item.key()] = values.at(item.value().unsafeGetTensorImpl());
   }
   return whole;

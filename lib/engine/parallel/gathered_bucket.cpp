@@ -1,5 +1,6 @@
 #include "gathered_bucket.hpp"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
 
 #include "dtrain/engine/core/spill.hpp"
@@ -11,6 +12,11 @@ c10::StorageImpl& storage_of(const Tensor& tensor) { return *tensor.storage().un
 
 void free_storage(const Tensor& tensor) {
   storage_of(tensor).set_data_ptr_noswap({nullptr, tensor.device()});
+}
+
+void fill_storage(const Tensor& tensor) {
+  c10::StorageImpl& storage = storage_of(tensor);
+  storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
 }
 
 }  // namespace
@@ -45,7 +51,7 @@ GatheredBucket::~GatheredBucket() {
 
 void GatheredBucket::start_gather() {
   if (state_ != State::kReleased) return;
-  storage_of(whole_).set_data_ptr_noswap(storage_of(whole_).allocator()->allocate(whole_.nbytes()));
+  fill_storage(whole_);
   gathering_ = group_.all_gather(whole_, shard_);
   state_ = State::kGathering;
 }
@@ -55,6 +61,11 @@ void GatheredBucket::finish_gather() {
   if (state_ == State::kGathered) return;
   gathering_.wait();
   for (const Member& member : members_) member.parameter.set_data(member.gathered);
+  std::erase_if(casts_, [](const Cast& cast) { return cast.copy.storage().use_count() == 1; });
+  for (const auto& [source, copy] : casts_) {
+    fill_storage(copy);
+    copy.copy_(source);
+  }
   state_ = State::kGathered;
 }
 
@@ -63,7 +74,26 @@ void GatheredBucket::release() {
   gathering_.wait();
   for (const Member& member : members_) member.parameter.set_data(member.absent);
   free_storage(whole_);
+  for (const Cast& cast : casts_) free_storage(cast.copy);
   state_ = State::kReleased;
+}
+
+void GatheredBucket::offer_casts() {
+  const at::DeviceType device = shard_.device().type();
+  if (!at::autocast::is_autocast_enabled(device)) return;
+  at::autocast::set_autocast_cache_enabled(true);
+  const at::ScalarType type = at::autocast::get_autocast_dtype(device);
+  for (const Member& member : members_) {
+    if (!member.parameter.requires_grad() || member.parameter.dim() < 2) continue;
+    const Tensor copy = at::autocast::cached_cast(type, member.parameter, device);
+    // With a version of its own, since autograd would take the refill for a change.
+    if (!copy.is_same(member.parameter)) casts_.push_back({member.gathered, copy.variable_data()});
+  }
+}
+
+void GatheredBucket::withdraw_casts() {
+  at::autocast::clear_cache();
+  at::autocast::set_autocast_cache_enabled(false);
 }
 
 void GatheredBucket::keep_whole() {

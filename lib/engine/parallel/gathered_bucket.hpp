@@ -22,6 +22,12 @@ class GatheredBucket {
   void finish_gather();
   void release();
 
+  /// Autograd keeps the half-precision copies that autocast makes of weights, which would add up to the whole
+  /// model. So a gathered bucket makes those of its trained ones, and releases and fills them with its own
+  /// memory. Autocast uses them until withdraw_casts().
+  void offer_casts();
+  static void withdraw_casts();
+
   /// While it is gathered: the data that the parameters will be left with becomes a copy of what they have
   /// now.
   void keep_whole();
@@ -36,9 +42,14 @@ class GatheredBucket {
     Tensor kept, gathered, absent;
   };
 
+  struct Cast {
+    Tensor source, copy;
+  };
+
   Group& group_;
   Tensor shard_, whole_;
   std::vector<Member> members_;
+  std::vector<Cast> casts_;
   State state_ = State::kReleased;
   Work gathering_;
 };

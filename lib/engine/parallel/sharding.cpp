@@ -4,14 +4,16 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
 
+#include "dtrain/common/phrases.hpp"
+
 namespace dtrain::engine {
 namespace {
 
 /// Every rank owns everything, as in DDP.
 class Replicated : public Sharding {
  public:
-  Replicated(const std::vector<NamedParameter>& parameters, int64_t bucket_bytes, Group& group)
-      : Sharding({parameters, bucket_bytes, /*shard=*/0, /*shards=*/1}, group) {}
+  Replicated(Model& model, const std::vector<NamedParameter>& parameters, int64_t bucket_bytes, Group& group)
+      : Sharding(model, {parameters, bucket_bytes, /*shard=*/0, /*shards=*/1}, group) {}
 
   Tensor local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const override {
     return bucket.whole.of(owned);
@@ -35,9 +37,9 @@ class Replicated : public Sharding {
 /// Every rank holds all the parameters.
 class Zero : public Sharded {
  public:
-  Zero(const std::vector<NamedParameter>& parameters, int64_t bucket_bytes, Group& group,
+  Zero(Model& model, const std::vector<NamedParameter>& parameters, int64_t bucket_bytes, Group& group,
        bool shards_gradients)
-      : Sharded({parameters, bucket_bytes, group.rank(), group.size()}, group),
+      : Sharded(model, {parameters, bucket_bytes, group.rank(), group.size()}, group),
         shards_gradients_(shards_gradients) {}
 
   bool keeps_local_gradients() const override { return !shards_gradients_; }
@@ -56,6 +58,17 @@ class Zero : public Sharded {
 };
 
 }  // namespace
+
+std::string Sharding::describe() const { return counted(parameters_.buckets().size(), "gradient bucket"); }
+
+NamedTensors Sharding::save(const std::string& prefix) {
+  NamedTensors copies;
+  if (!gets_whole_state()) return copies;
+  for (const auto& [name, tensor] : state_dict(model_)) {
+    copies[prefix + name] = tensor.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
+  }
+  return copies;
+}
 
 Tensor Sharded::local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const {
   return at::zeros({bucket.whole.size}, owned.options());
@@ -77,13 +90,14 @@ Tensor Sharded::gather(const Tensor& owned) const {
   return flat;
 }
 
-std::unique_ptr<Sharding> Sharding::make(ShardingStrategy strategy,
+std::unique_ptr<Sharding> Sharding::make(ShardingStrategy strategy, Model& model,
                                          const std::vector<NamedParameter>& parameters, int64_t bucket_bytes,
                                          Group& group) {
   if (is_replicated(strategy) || group.size() == 1) {
-    return std::make_unique<Replicated>(parameters, bucket_bytes, group);
+    return std::make_unique<Replicated>(model, parameters, bucket_bytes, group);
   }
-  return std::make_unique<Zero>(parameters, bucket_bytes, group, strategy == ShardingStrategy::kGradients);
+  return std::make_unique<Zero>(model, parameters, bucket_bytes, group,
+                                strategy == ShardingStrategy::kGradients);
 }
 
 }  // namespace dtrain::engine

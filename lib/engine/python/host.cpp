@@ -43,10 +43,10 @@ void become_worker(std::vector<std::string> words) {
   run_worker(static_cast<int>(pointers.size()), pointers.data());
 }
 
-std::string fit_job(std::string path, std::string text, bool may_regroup) {
+std::string fit_job(std::string path, std::string text, int64_t round, bool may_regroup) {
   install_host();
   const auto overrides = kernels::override_operators();
-  const FitResult result = fit({std::move(path), std::move(text)}, may_regroup);
+  const FitResult result = fit({std::move(path), std::move(text)}, static_cast<int>(round), may_regroup);
   nlohmann::ordered_json json{{"status", result.status},
                               {"output", result.output.native()},
                               {"steps", result.outcome.steps},
@@ -59,7 +59,7 @@ std::string fit_job(std::string path, std::string text, bool may_regroup) {
 
 TORCH_LIBRARY_FRAGMENT(dtrain, library) {
   library.def("become_worker(str[] words) -> ()", become_worker);
-  library.def("fit(str path, str text, bool may_regroup) -> str", fit_job);
+  library.def("fit(str path, str text, int round, bool may_regroup) -> str", fit_job);
 }
 
 }  // namespace dtrain::engine::python

@@ -101,9 +101,12 @@ class PythonModel : public Submodule {
     return model().call("with_loss", {{batch.input, batch.target}}).trees;
   }
 
-  std::map<std::string, std::string> companion_files() const override {
-    return model().call("companion_files").fields;
+  Companions companions() const override {
+    const Json files = model().call("companions").fields;
+    return {files.at("texts"), files.at("weights")};
   }
+
+  std::vector<std::string> classes() const override { return model().call("classes").fields.at("names"); }
 
  private:
   Tree forward(const Tree& input) override { return model().call("forward", {{input}}).trees.at(0); }

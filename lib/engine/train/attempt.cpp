@@ -83,7 +83,7 @@ Attempt::Origin Attempt::from_outside() {
   auto [found, saved] = choose(recorder_.load());
   if (found.metadata.empty() && group_.rank() == 0) {
     found.metadata[State::kKey] = State{.started_at = wall_seconds()}.encode();
-    for (const auto& [name, tensor] : job_.stages.front().trainable->state_dict()) {
+    for (const auto& [name, tensor] : state_dict(*job_.model)) {
       found.tensors[kModelPrefix + name] = tensor.clone();
     }
   }

@@ -107,7 +107,7 @@ uint64_t Job::checkpoint_bytes() const {
   const Stage& stage = stages.front();
   const std::vector<Rate> rates = stage.schedule.rates({});
   uint64_t bytes = 0;
-  for (const auto& entry : stage.trainable->state_dict()) bytes += entry.second.nbytes();
+  for (const auto& entry : state_dict(*model)) bytes += entry.second.nbytes();
   for (size_t group = 0; group < stage.groups.size(); ++group) {
     const size_t copies = stage.groups[group].rule->state_names(rates[group]).size();
     for (const size_t member : stage.groups[group].members) {

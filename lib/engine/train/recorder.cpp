@@ -38,8 +38,13 @@ void Recorder::write_weights(const std::string& name, NamedTensors weights) cons
   if (!is_open()) return;
   TensorFile file{std::move(weights), {{"format", "pt"}}};
   job_.labels.add_to(file);
-  for (const auto& [companion, text] : job_.model->companion_files()) {
-    folder_->write(companion, text, Survives::kPowerCut);
+  const Model::Companions companions = job_.model->companions();
+  for (const auto& [companion, text] : companions.texts) folder_->write(companion, text, Survives::kPowerCut);
+  for (const auto& [companion, names] : companions.weights) {
+    if (name != "model.safetensors") continue;
+    TensorFile part{.metadata = {{"format", "pt"}}};
+    for (const auto& [theirs, ours] : names) part.tensors[theirs] = file.tensors.at(ours);
+    folder_->write(companion, EncodedFile(part, /*sealed=*/false).parts(), Survives::kPowerCut);
   }
   folder_->write(name, EncodedFile(file, /*sealed=*/false).parts(), Survives::kPowerCut);
 }

@@ -9,6 +9,7 @@
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/engine/checkpoint/checkpoints.hpp"
 #include "dtrain/engine/device/gpu_runtime.hpp"
+#include "dtrain/engine/parallel/full_sharding.hpp"
 #include "dtrain/engine/train/evaluate.hpp"
 
 namespace dtrain::engine {
@@ -32,7 +33,6 @@ Replica::Replica(const Job& job, const Stage& stage, at::Device device, Group& g
       device_(device),
       group_(group),
       sharding_(make_sharding()),
-      full_(dynamic_cast<FullSharding*>(sharding_.get())),
       buffers_(trainable_.buffers(), device),
       gradients_(*sharding_, job.parallel.ddp.exchange_type, may_overlap(job.parallel)),
       optimizer_(sharding_->parameters(), stage.groups, stage.schedule.rates({}), gradients_.owned()),
@@ -49,7 +49,8 @@ std::unique_ptr<Sharding> Replica::make_sharding() {
   if (parallel.shards_parameters()) {
     return FullSharding::make(*job_.model, trainable_.parameters(), parallel.blocks, device_, group_);
   }
-  return Sharding::make(parallel.shard, trainable_.parameters(), parallel.ddp.bucket_bytes, group_);
+  return Sharding::make(parallel.shard, *job_.model, trainable_.parameters(), parallel.ddp.bucket_bytes,
+                        group_);
 }
 
 Replica::~Replica() { trainable_.share_statistics(nullptr); }
@@ -73,7 +74,7 @@ void Replica::backward(const std::vector<Batch>& rounds, int64_t global_samples,
   for (int64_t round = 0; round < std::ssize(rounds); ++round) {
     const Batch& batch = rounds[round];
     // A rank without samples is needed only where the model has collectives in it.
-    if (batch.samples == 0 && !pool_ && full_ == nullptr) continue;
+    if (batch.samples == 0 && !pool_ && !sharding_->holds_pieces()) continue;
     if (pool_) pool_->standing_in = batch.samples == 0;
     if (!std::exchange(is_prepared_, true)) prepare_gpu(batch, weights);
     seed_device(device_, Random(Purpose::kForward, {job_.seed, step, round, group_.rank()}).next());
@@ -84,22 +85,23 @@ void Replica::backward(const std::vector<Batch>& rounds, int64_t global_samples,
 }
 
 Tensor Replica::pass(const Batch& batch, const Tensor& weights, double scale) {
-  if (full_ != nullptr) full_->begin_pass([this](size_t bucket) { gradients_.send(bucket); });
+  sharding_->begin_pass([this](size_t bucket) { gradients_.send(bucket); });
   const Tensor loss = (trainable_.forward(batch).sums * weights).sum();
-  if (full_ != nullptr) full_->begin_backward();
+  sharding_->begin_backward();
   if (loss.requires_grad()) {
     const Tensor gradient = at::full({}, scale, loss.options());
     interpreter() != nullptr ? interpreter()->backward(loss, gradient) : loss.backward(gradient);
   }
-  if (full_ != nullptr) full_->end_pass();
+  sharding_->end_pass();
   return loss.detach();
 }
 
 std::optional<Evaluation> Replica::evaluate(const Split& split, const Loader::Settings& loading,
                                             const std::function<bool()>& give_up) {
-  if (full_ != nullptr) full_->begin_pass();
-  auto result = engine::evaluate(trainable_, split, loading, group_, give_up, /*in_step=*/full_ != nullptr);
-  if (full_ != nullptr) full_->end_pass();
+  sharding_->begin_pass(nullptr);
+  auto result =
+      engine::evaluate(trainable_, split, loading, group_, give_up, /*in_step=*/sharding_->holds_pieces());
+  sharding_->end_pass();
   return result;
 }
 
@@ -107,10 +109,9 @@ std::optional<Evaluation> Replica::evaluate(const Split& split, const Loader::Se
 void Replica::prepare_gpu(const Batch& batch, const Tensor& weights) {
   const Tree inputs = pass_inputs(batch, weights, 1);
   const auto function = [&](const Tree& given) { return differentiate(given, batch.samples); };
-  const bool may_replay = job_.train.cuda_graph.value_or(trainable_.is_replayable() && full_ == nullptr);
   const auto try_pass = [&] {  // On a copy, since a first layer may work in place.
     const Tree copy = inputs.transform([](const Tensor& leaf) { return leaf.clone(); });
-    if (may_replay) return static_cast<void>(function(copy));
+    if (may_replay()) return static_cast<void>(function(copy));
     pass({copy.list()[0], copy.list()[1], batch.samples}, weights, 1);
   };
   try {
@@ -119,19 +120,22 @@ void Replica::prepare_gpu(const Batch& batch, const Tensor& weights) {
     unrepeatable_ = unrepeatable_operation(error.what());
     if (!unrepeatable_) throw;
     require_same_bits(false);
-    if (full_ != nullptr) full_->end_pass();
+    sharding_->end_pass();
     try_pass();
   }
   gradients_.discard();
-  if (job_.train.cuda_graph.value_or(should_replay())) replay_.emplace(inputs, function);
+  if (job_.train.cuda_graph.value_or(may_replay() && gains_by_replay())) replay_.emplace(inputs, function);
   buffers_.roll_back();
 }
 
+bool Replica::may_replay() const {
+  return job_.train.cuda_graph.value_or(trainable_.is_replayable() && !sharding_->holds_pieces());
+}
+
 /// A graph keeps a pass's memory for itself, and no bucket leaves before all of it has run.
-bool Replica::should_replay() const {
+bool Replica::gains_by_replay() const {
   const bool loses_overlap = group_.size() > 1 && sharding_->parameters().buckets().size() > 1;
-  return trainable_.is_replayable() && !pool_ && full_ == nullptr && !loses_overlap &&
-         gpu_runtime()->peak_over_free_memory(device_) < 0.25;
+  return !pool_ && !loses_overlap && gpu_runtime()->peak_over_free_memory(device_) < 0.25;
 }
 
 /// Each parameter's gradient, laid out as it is, and then the loss.
@@ -258,49 +262,26 @@ bool Replica::update(const Summary& summary, const std::vector<Rate>& rates, dou
   return true;
 }
 
-NamedTensors Replica::buffers() {
+NamedTensors Replica::weights(bool wanted) {
   buffers_.roll_back();
-  NamedTensors found;
-  for (const auto& item : job_.model->named_buffers()) found[item.key()] = item.value().detach();
-  return found;
-}
-
-NamedTensors Replica::weights(bool wanting) {
-  NamedTensors found = buffers();
-  found.merge(full_ != nullptr ? full_->gather_whole(wanting) : trainable_.state_dict());
-  return found;
+  return sharding_->weights(wanted);
 }
 
 NamedTensors Replica::save() {
-  NamedTensors tensors;
-  if (full_ != nullptr) {
-    tensors = full_->pieces(kModelPrefix);
-    optimizer_.save_pieces(tensors);
-  } else {
-    optimizer_.save(tensors, *sharding_);
-    if (!sharding_->gets_whole_state()) return {};
-  }
-  for (const auto& [name, tensor] : full_ != nullptr ? buffers() : weights()) {
-    tensors[kModelPrefix + name] = tensor.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
-  }
+  buffers_.roll_back();
+  NamedTensors tensors = sharding_->save(kModelPrefix);
+  optimizer_.save(tensors, *sharding_);
   return tensors;
 }
 
 void Replica::load(const NamedTensors& tensors) {
-  if (full_ != nullptr) {
-    full_->load(tensors, kModelPrefix);
-    for (const auto& [name, buffer] : buffers()) buffer.copy_(tensors.at(kModelPrefix + name));
-  } else {
-    trainable_.load_state_dict(tensors, kModelPrefix);
-  }
+  sharding_->load(tensors, kModelPrefix);
   buffers_.adopt_all();
   optimizer_.load(tensors);
 }
 
 std::string Replica::describe() const {
-  return fmt::format("{} and {} of optimizer state",
-                     full_ != nullptr ? "a shard of " + counted(full_->blocks(), "block")
-                                      : counted(sharding_->parameters().buckets().size(), "gradient bucket"),
+  return fmt::format("{} and {} of optimizer state", sharding_->describe(),
                      bytes_text(optimizer_.state_bytes()));
 }
 

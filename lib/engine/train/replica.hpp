@@ -2,7 +2,6 @@
 
 #include "checkpoint_policy.hpp"
 #include "dtrain/engine/parallel/flat_buffers.hpp"
-#include "dtrain/engine/parallel/full_sharding.hpp"
 #include "dtrain/engine/parallel/gradients.hpp"
 #include "dtrain/engine/train/job.hpp"
 
@@ -55,9 +54,8 @@ class Replica {
   /// Returns false, having changed no weight, if the scaled gradients have overflowed.
   bool update(const Summary& summary, const std::vector<Rate>& rates, double scale);
 
-  /// Views of the model's tensors, as of the last update. With sharded parameters all ranks must call this,
-  /// and those that are not `wanting` them get only the buffers. The others' models are left with them.
-  NamedTensors weights(bool wanting = true);
+  /// As of the last update: see Sharding::weights.
+  NamedTensors weights(bool wanted = true);
   /// Host copies of those and of the optimizer's. If it saves_together(), all ranks must call this.
   /// With sharded parameters, they are views of this rank's pieces.
   NamedTensors save();
@@ -77,11 +75,11 @@ class Replica {
 
  private:
   std::unique_ptr<Sharding> make_sharding();
-  NamedTensors buffers();
   Tensor term_weights(const std::vector<Batch>& rounds, int64_t global_samples);
   Tensor pass(const Batch& batch, const Tensor& weights, double scale);
   void prepare_gpu(const Batch& batch, const Tensor& weights);
-  bool should_replay() const;
+  bool may_replay() const;
+  bool gains_by_replay() const;
   std::vector<Tensor> differentiate(const Tree& inputs, int64_t samples);
   Tensor replayed_pass(const Batch& batch, const Tensor& weights, double scale);
   void track_buffers();
@@ -95,7 +93,6 @@ class Replica {
   Group& group_;
   std::shared_ptr<StatisticsPool> pool_;  ///< With SyncBatchNorm.
   std::unique_ptr<Sharding> sharding_;
-  FullSharding* full_;  ///< The same, if it is one.
   FlatBuffers buffers_;
   Gradients gradients_;
   Optimizer optimizer_;

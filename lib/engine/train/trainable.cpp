@@ -9,11 +9,6 @@ class ModelTrainable : public Trainable {
 
   const std::vector<NamedParameter>& parameters() const override { return parts_.parameters; }
   std::vector<Tensor> buffers() const override { return parts_.model->buffers(); }
-  NamedTensors state_dict() const override { return engine::state_dict(*parts_.model); }
-
-  void load_state_dict(const NamedTensors& tensors, const std::string& prefix) override {
-    engine::load_state_dict(*parts_.model, tensors, prefix);
-  }
 
   void prepare(at::Device device, bool with_parameters) override {
     for (const auto& model : {parts_.teacher, parts_.model}) {

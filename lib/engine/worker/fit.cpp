@@ -25,9 +25,7 @@ class SavedHandlers {
 
 }  // namespace
 
-FitResult fit(const JobSource& source, bool may_regroup) {
-  static int rounds = 0;
-  const int round = rounds++;
+FitResult fit(const JobSource& source, int round, bool may_regroup) {
   // A new process would start with the script's first job, so only that can regroup or have state kept.
   if (round > 0) ::unsetenv(channel::kRegroupVariable);
 
@@ -38,12 +36,9 @@ FitResult fit(const JobSource& source, bool may_regroup) {
     Job job = Job::load(source);
     job.returns_model = true;
     result.output = job.output;
-    const auto pool = reuse_memory(job);
-    const bool regroups = may_regroup && should_regroup(job, launcher);
-    Training training(job, launcher, regroups);
-    launcher.announce(regroups);
-    result.status = take_part(training, launcher, regroups, round);
-    result.outcome = training.outcome();
+    Participant participant(job, launcher, may_regroup);
+    result.status = participant.train(round);
+    result.outcome = participant.outcome();
   } catch (const std::exception&) {
     const Failed failed = describe_current_exception();
     result.status = failed.status;

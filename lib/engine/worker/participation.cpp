@@ -8,16 +8,26 @@
 #include "dtrain/engine/core/errors.hpp"
 
 namespace dtrain::engine {
-
-void keep_freed_pages() {
-  ::mallopt(M_MMAP_MAX, 0);
-  ::mallopt(M_TRIM_THRESHOLD, -1);
-}
+namespace {
 
 std::unique_ptr<TensorPool> reuse_memory(const Job& job) {
   if (job.train.on_gpu) return nullptr;
   keep_freed_pages();
   return job.parallel.shards_parameters() ? std::make_unique<TensorPool>() : nullptr;
+}
+
+// Sharded state dies with any worker, and comes back from the launcher. Only with sharded parameters does a
+// survivor still have the model as it was built, for when the launcher has nothing.
+bool should_regroup(const Job& job, const LauncherChannel& launcher) {
+  return launcher.connected() && variable(channel::kRegroupVariable) == "1" &&
+         (is_replicated(job.parallel.shard) || job.parallel.shards_parameters());
+}
+
+}  // namespace
+
+void keep_freed_pages() {
+  ::mallopt(M_MMAP_MAX, 0);
+  ::mallopt(M_TRIM_THRESHOLD, -1);
 }
 
 // Another rank may have had the signal alone.
@@ -39,27 +49,33 @@ Failed describe_current_exception() try { throw; } catch (const UsageError& erro
   return {{.message = error.what()}};
 }
 
-// Sharded state dies with any worker, and comes back from the launcher. Only with sharded parameters does a
-// survivor still have the model as it was built, for when the launcher has nothing.
-bool should_regroup(const Job& job, const LauncherChannel& launcher) {
-  return launcher.connected() && variable(channel::kRegroupVariable) == "1" &&
-         (is_replicated(job.parallel.shard) || job.parallel.shards_parameters());
+Participant::Participant(const Job& job, LauncherChannel& launcher, bool may_regroup)
+    : launcher_(launcher),
+      pool_(reuse_memory(job)),
+      regroups_(may_regroup && should_regroup(job, launcher)),
+      training_(job, launcher, regroups_) {}
+
+bool Participant::wait_as_spare() {
+  training_.warm_up(Placement::from_environment().size);
+  launcher_.announce(regroups_);
+  return launcher_.wait_as_spare();
 }
 
-int take_part(Training& training, LauncherChannel& launcher, bool regroups, int round) {
+int Participant::train(int round) {
+  launcher_.announce(regroups_);
   do {
     try {
       Placement placement = Placement::from_environment();
       placement.round = round;
-      return training.run(placement) ? 0 : stopped_status();
+      return training_.run(placement) ? 0 : stopped_status();
     } catch (const GroupBroken& error) {
-      if (launcher.stop_requested()) break;
-      if (!regroups) throw;
-      launcher.report_failure(error.report());
+      if (launcher_.stop_requested()) break;
+      if (!regroups_) throw;
+      launcher_.report_failure(error.report());
     } catch (const Interrupted&) {  // NOLINT(bugprone-empty-catch): the launcher says what comes next.
     }
-  } while (launcher.wait_for_next_attempt());
-  training.save_alone();
+  } while (launcher_.wait_for_next_attempt());
+  training_.save_alone();
   return stopped_status();
 }
 

@@ -11,9 +11,6 @@ namespace dtrain::engine {
 /// Each step frees what the next allocates again. By default glibc would hand those pages back in between.
 void keep_freed_pages();
 
-/// The same for a job that is about to train, which should last as long as the result.
-std::unique_ptr<TensorPool> reuse_memory(const Job& job);
-
 /// The exit status of a job that was asked to stop.
 int stopped_status();
 
@@ -25,11 +22,23 @@ struct Failed {
 /// Call it while handling a std::exception.
 Failed describe_current_exception();
 
-/// Whether this worker should outlive a broken attempt.
-bool should_regroup(const Job& job, const LauncherChannel& launcher);
+/// A process's part in a job, through as many attempts as it survives.
+class Participant {
+ public:
+  /// Unless it `may_regroup`, it does not outlive a broken attempt.
+  Participant(const Job& job, LauncherChannel& launcher, bool may_regroup);
 
-/// Trains through as many attempts as it survives, and returns the exit status. `round` counts the jobs that
-/// this process has run before.
-int take_part(Training& training, LauncherChannel& launcher, bool regroups, int round = 0);
+  /// Returns false if the job has ended without needing this spare.
+  bool wait_as_spare();
+  /// Returns the exit status. `round` counts the jobs that this process has run before.
+  int train(int round = 0);
+  Outcome outcome() const { return training_.outcome(); }
+
+ private:
+  LauncherChannel& launcher_;
+  std::unique_ptr<TensorPool> pool_;
+  bool regroups_;
+  Training training_;
+};
 
 }  // namespace dtrain::engine

@@ -35,16 +35,9 @@ JobSource source_of(const Arguments& arguments) {
 int train(const JobSource& source, LauncherChannel& launcher) {
   const Job job = Job::load(source);
   confirm_launched_identity(job.identity);
-  const auto pool = reuse_memory(job);
-  const bool regroups = should_regroup(job, launcher);
-  Training training(job, launcher, regroups);
-  if (variable(channel::kSpareVariable) == "1") {
-    training.warm_up(Placement::from_environment().size);
-    launcher.announce(regroups);
-    if (!launcher.wait_as_spare()) return stopped_status();
-  }
-  launcher.announce(regroups);
-  return reporting(launcher, [&] { return take_part(training, launcher, regroups); });
+  Participant participant(job, launcher, /*may_regroup=*/true);
+  if (variable(channel::kSpareVariable) == "1" && !participant.wait_as_spare()) return stopped_status();
+  return reporting(launcher, [&] { return participant.train(); });
 }
 
 int run(const Arguments& arguments, const JobSource& source, LauncherChannel& launcher) {

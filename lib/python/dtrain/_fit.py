@@ -32,9 +32,8 @@ def fit(**job: Any) -> FitResult:
     # The job's mistakes are told by file and line, which are then those of this call.
     text = "\n" * (caller.f_lineno - 1) + json.dumps(given.describe_job(job, sections), default=str)
     with host.Host(sections) as session, host.launcher_variables():
-        result = json.loads(
-            bridge.operators.fit(os.path.basename(caller.f_code.co_filename), text, host.may_regroup())
-        )
+        file = os.path.basename(caller.f_code.co_filename)
+        result = json.loads(bridge.operators.fit(file, text, session.call, host.may_regroup()))
     if "failure" in result:
         raise _error_of(json.loads(result["failure"]), session.raised)
     if result["status"]:

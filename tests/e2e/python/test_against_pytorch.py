@@ -13,6 +13,11 @@ def test_models_that_are_hard_to_train(box, scripts):
     assert output.count("agrees") == 5 * 4 * 3
 
 
+def test_ranks_that_call_different_blocks_are_stopped(box, scripts):
+    box.launch("--nproc-per-node", 2, scripts / "skipping.py", status=1)
+    assert "rank 0 has come to 1, and rank 1 to 2" in box.report()["attempts"][0]["root_cause"]["message"]
+
+
 def test_the_examples_that_need_no_download(box, scripts):
     names = "super-resolution,detector,table"
     output = box.launch("--nproc-per-node", 2, scripts / "examples.py", names, "none", "parameters").stdout

@@ -1,5 +1,6 @@
 """dtrain.fit in one process: what it takes, what it gives back, and what it refuses."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -161,6 +162,37 @@ def test_a_checkpoint_resumes_under_another_sharding(shardings, precision):
 
     train("resumed", shardings[0], 1)
     torch.testing.assert_close(train("resumed", shardings[1], 2), train("unbroken", "none", 2))
+
+
+def test_autocast_s_copies_of_sharded_weights_are_released_too():
+    held = []
+
+    def has_memory(tensor):
+        with contextlib.suppress(RuntimeError):
+            return tensor.untyped_storage().data_ptr() != 0
+
+    class Stack(nn.Sequential):
+        def forward(self, images):
+            saved = []
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda each: saved.append(each) or each, lambda each: each
+            ):
+                output = super().forward(images.flatten(1))
+            held[:] = [bool(has_memory(each)) for each in saved if each.shape == (9, 9)]
+            saved.clear()
+            return output
+
+    def train(shard):
+        def model():
+            return Stack(nn.Linear(108, 9), nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 9), nn.Linear(9, 4))
+
+        settings = {"epochs": 2, "global_batch_size": 8, "precision": "bf16"}
+        return fit(model=model, train=settings, parallel={"shard": shard}).model.state_dict()
+
+    expected = train("none")
+    assert held == [True, True]
+    torch.testing.assert_close(train("parameters"), expected)
+    assert held == [False, False]
 
 
 def test_a_damaged_shard_falls_back_to_the_checkpoint_before():

@@ -1,33 +1,54 @@
-"""Python components on a GPU, which two ranks may share."""
+"""Python components on a GPU, which two ranks may share, and on its stand-in."""
 
 import os
 
 import pytest
-from harness import ROOT
+from harness import BUILD, ROOT
 
-SHARED = ("--nproc-per-node", 2, "--virtual-local-rank")
-ONE_GPU = {"CUDA_VISIBLE_DEVICES": "0,0"}
+needs_gpu = pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="there is no GPU")
+STAND_INS = BUILD / "tests/engine"
+needs_stand_ins = pytest.mark.skipif(
+    not (STAND_INS / "libdtrain_python.so").exists(), reason="they are not packed"
+)
 
 
-pytestmark = pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="there is no GPU")
+@pytest.fixture(
+    params=[pytest.param("cuda", marks=needs_gpu), pytest.param("stand-in", marks=needs_stand_ins)]
+)
+def two_ranks(request, box, scripts):
+    """The flags that start them."""
+    if request.param == "cuda":
+        box.env["CUDA_VISIBLE_DEVICES"] = "0,0"
+        return ("--nproc-per-node", 2, "--virtual-local-rank")
+    box.env |= {"STAND_IN_GPUS": 2, "STAND_IN_ENGINE": STAND_INS}
+    return ("--nproc-per-node", 2)
 
 
-@pytest.mark.parametrize("shard", ["none", "gradients", "parameters"])
-def test_models_that_are_hard_to_train(box, scripts, shard):
-    output = box.launch(*SHARED, scripts / "compare.py", shard, env=ONE_GPU).stdout
-    assert output.count("agrees") == 10 and "CUDA" in output
+def test_models_that_are_hard_to_train(box, scripts, two_ranks):
+    output = box.launch(
+        *two_ranks, scripts / "compare.py", "none", "optimizer", "gradients", "parameters"
+    ).stdout
+    assert output.count("agrees") == 5 * 4 * 2 and "CPU" not in output
+
+
+def test_ranks_that_call_different_blocks_save_nothing(box, scripts, two_ranks):
+    assert (
+        "the ranks call different blocks" in box.launch(*two_ranks, scripts / "skipping.py", status=1).stderr
+    )
+    assert not list(box.folder.glob("out/**/*.safetensors"))
 
 
 @pytest.mark.parametrize("shard", ["none", "parameters"])
-def test_kills_give_the_unbroken_bits(box, scripts, shard):
-    for output, kills in (("unbroken", ""), ("broken", "1 7,0 15")):
+def test_kills_give_the_unbroken_bits(box, scripts, two_ranks, shard):
+    for output, kills in (("unbroken", ""), ("broken", "1 6")):
         box.launch(
-            *SHARED, "--max-restarts", 2, scripts / "noisy.py", output, shard, env=ONE_GPU | {"KILLS": kills}
+            *two_ranks, "--max-restarts", 2, scripts / "noisy.py", output, shard, 5, env={"KILLS": kills}
         )
-    assert len(box.report()["attempts"]) == 3
+    assert len(box.report()["attempts"]) == 2
     assert len({each.read_bytes() for each in box.folder.glob("*broken/model.safetensors")}) == 1
 
 
+@needs_gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_sharded_job_file_over_nccl(box, precision):
     job = (

@@ -163,17 +163,24 @@ void synchronize() {
 
 int64_t host_waits() { return waits; }
 
-void install(int gpus) {
+namespace {
+
+const bool kIsInstalled = [] {
+  const char* gpus = std::getenv("STAND_IN_GPUS");
+  if (gpus == nullptr) return false;
   static const Guard kGuard;
   static Memory memory(kType);
   static Hooks hooks;
-  device_count = gpus;
+  device_count = std::stoi(gpus);
   c10::register_privateuse1_backend("standin");
   c10::impl::DeviceGuardImplRegistrar(kType, &kGuard);
   c10::SetAllocator(kType, &memory);
   at::RegisterPrivateUse1HooksInterface(&hooks);
   register_kernels();
   dtrain::engine::gpu_runtime() = std::make_unique<Runtime>();
-}
+  return true;
+}();
+
+}  // namespace
 
 }  // namespace stand_in

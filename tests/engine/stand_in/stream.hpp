@@ -98,6 +98,9 @@ Stream& current_stream();
 /// Blocks the host until the current stream is idle.
 void synchronize();
 
+/// Keeps a device tensor's memory for a kernel that has yet to run, even if its storage is emptied.
+std::shared_ptr<void> share_memory(const at::Tensor& tensor);
+
 /// A CPU tensor on the memory of one on the device, for kernels.
 at::Tensor on_host(const at::Tensor& tensor);
 

@@ -21,6 +21,13 @@ class Model : public torch::nn::Module {
     Tree output;
   };
 
+  /// The files that a model's library needs beside the weights to load them, by name.
+  struct Companions {
+    std::map<std::string, std::string> texts;
+    /// Each has some of the weights again: for its name of a tensor, the model's.
+    std::map<std::string, std::map<std::string, std::string>> weights;
+  };
+
   /// Called around each call.
   struct Hooks {
     std::function<void()> before;
@@ -57,8 +64,9 @@ class Model : public torch::nn::Module {
   virtual std::shared_ptr<Loss> own_loss() { return nullptr; }
   /// A list of its own loss and its output.
   virtual Tree with_loss(const Batch& /*batch*/) { return {}; }
-  /// The files, by name, that its library needs beside the weights to load them.
-  virtual std::map<std::string, std::string> companion_files() const { return {}; }
+  virtual Companions companions() const { return {}; }
+  /// Its own names for its classes, by label, if it has any.
+  virtual std::vector<std::string> classes() const { return {}; }
 
  protected:
   virtual Tree forward(const Tree& input) = 0;

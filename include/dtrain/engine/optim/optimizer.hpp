@@ -18,10 +18,8 @@ class Optimizer {
   void step(const std::vector<Rate>& rates, const std::vector<bool>& used);
 
   /// Adds host copies such as "optimizer/0.weight/exp_avg", which no sharding shows in. See
-  /// Sharding::gather.
+  /// Sharding::gather. If it holds_pieces(), they are views of this rank's instead: see pieces.hpp.
   void save(std::map<std::string, Tensor>& tensors, const Sharding& sharding) const;
-  /// In its place: adds views of this rank's pieces. See pieces.hpp.
-  void save_pieces(std::map<std::string, Tensor>& tensors) const;
   /// From either.
   void load(const std::map<std::string, Tensor>& tensors);
 
@@ -35,6 +33,7 @@ class Optimizer {
     int64_t updates = 0;
   };
 
+  void save_pieces(std::map<std::string, Tensor>& tensors) const;
   std::string key(size_t entry, const std::string& name) const;
 
   const FlatParameters& parameters_;

@@ -13,32 +13,27 @@ class GatheredBucket;
 ///
 /// A block is gathered for its forward pass and again for its backward pass, and the block that came next the
 /// last time is gathered meanwhile. What is in no block, or in several, is gathered for the whole pass. Every
-/// rank must call the same blocks in the same order.
+/// rank must call the same blocks in the same order, which is checked.
 class FullSharding : public Sharded {
  public:
-  using Send = std::function<void(size_t bucket)>;
-
   /// The model's parameters are on the host, contiguous, and it gets them back when this is destroyed.
   static std::unique_ptr<FullSharding> make(Model& model, const std::vector<NamedParameter>& trained,
                                             const std::vector<std::string>& patterns, at::Device device,
                                             Group& group);
   ~FullSharding() override;
 
-  /// A pass, or an evaluation, lies between these. `send` is called for each bucket of parameters() once its
-  /// gradients are in, and again if more come. An evaluation gives none.
-  void begin_pass(Send send = nullptr);
-  void begin_backward() { direction_ = kBackward; }
-  void end_pass();
+  bool holds_pieces() const override { return true; }
+  std::string describe() const override;
 
-  /// Views of this rank's pieces of the parameters, each under `prefix` and its first name.
-  NamedTensors pieces(const std::string& prefix) const;
-  void load(const NamedTensors& state, const std::string& prefix);
+  void begin_pass(const Send& send) override;
+  void begin_backward() override { direction_ = kBackward; }
+  void end_pass() override;
 
-  /// Gathers block by block. If `wanted`, it returns all the parameters under all their names, in spilled
-  /// tensors, which the model also gets in the end.
-  NamedTensors gather_whole(bool wanted);
-
-  size_t blocks() const { return units_.size() - 1; }
+  /// Gathers block by block, into spilled tensors.
+  NamedTensors weights(bool wanted) override;
+  /// A piece is under its parameter's first name.
+  NamedTensors save(const std::string& prefix) override;
+  void load(const NamedTensors& state, const std::string& prefix) override;
 
   bool alone() const override { return false; }
   bool keeps_local_gradients() const override { return false; }
@@ -63,8 +58,9 @@ class FullSharding : public Sharded {
   void leave(Unit& unit, const Tree& output);
   void finish_backward_of_current();
   std::vector<const FlatParameters*> layouts() const;
+  void confirm_turn(const Unit& unit);
+  void compare_turns(size_t leaving);
 
-  Model& model_;
   std::deque<FlatParameters> frozen_;  ///< For each type.
   std::vector<std::unique_ptr<GatheredBucket>> buckets_;
   std::vector<Unit> units_;  ///< The rest of the model is first.
@@ -75,7 +71,9 @@ class FullSharding : public Sharded {
   Unit* current_ = nullptr;  ///< The block that is being called, or whose backward pass is running.
   Unit* ahead_ = nullptr;
   std::array<Unit*, 2> previous_{};
-  uint64_t first_node_ = 0;  ///< The sequence number of autograd's first node in the latest call.
+  int64_t turns_ = 0;  ///< The latest turn in its low bits, and above them a checksum of those before.
+  std::deque<Receipt> all_turns_;  ///< Every rank's, not yet compared.
+  uint64_t first_node_ = 0;        ///< The sequence number of autograd's first node in the latest call.
 };
 
 }  // namespace dtrain::engine

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "dtrain/engine/collectives/group.hpp"
+#include "dtrain/engine/models/model.hpp"
 #include "dtrain/engine/parallel/flat_parameters.hpp"
 
 namespace dtrain::engine {
@@ -23,8 +24,10 @@ class Sharding {
     Tensor sum;  ///< This rank's share: the place that was offered, if that can take it.
   };
 
-  /// For all strategies but kParameters, which is FullSharding's.
-  static std::unique_ptr<Sharding> make(ShardingStrategy strategy,
+  using Send = std::function<void(size_t bucket)>;
+
+  /// For all strategies but kParameters, which is FullSharding's. `parameters` are those to train.
+  static std::unique_ptr<Sharding> make(ShardingStrategy strategy, Model& model,
                                         const std::vector<NamedParameter>& parameters, int64_t bucket_bytes,
                                         Group& group);
   virtual ~Sharding() = default;
@@ -32,6 +35,27 @@ class Sharding {
   const FlatParameters& parameters() const { return parameters_; }
   /// Whether the local gradients are already their own sum, in their place.
   virtual bool alone() const { return group_.size() == 1; }
+
+  /// Whether a rank has only pieces of the parameters. Passes then have collectives in them, so every rank
+  /// must make each, and what is saved is those pieces.
+  virtual bool holds_pieces() const { return false; }
+  /// Such as "2 gradient buckets".
+  virtual std::string describe() const;
+
+  /// A pass, or an evaluation, lies between these. If it holds_pieces(), `send` is called for each bucket
+  /// once its gradients are in, and again if more come. An evaluation gives none.
+  virtual void begin_pass(const Send& /*send*/) {}
+  virtual void begin_backward() {}
+  virtual void end_pass() {}
+
+  /// Views of the model's state_dict. If it holds_pieces(), all ranks must call this, and those that have not
+  /// `wanted` the parameters get only the buffers. The others' models are left with them.
+  virtual NamedTensors weights(bool /*wanted*/) { return state_dict(model_); }
+  /// This rank's part in saving those, under `prefix`: host copies, or views of its pieces.
+  virtual NamedTensors save(const std::string& prefix);
+  virtual void load(const NamedTensors& state, const std::string& prefix) {
+    load_state_dict(model_, state, prefix);
+  }
 
   /// Where this rank adds up a bucket's gradients, before they are summed into `owned`.
   virtual Tensor local_gradients(const FlatParameters::Bucket& bucket, const Tensor& owned) const = 0;
@@ -51,11 +75,14 @@ class Sharding {
   virtual Tensor gather(const Tensor& owned) const = 0;
 
  protected:
-  Sharding(FlatParameters parameters, Group& group) : parameters_(std::move(parameters)), group_(group) {}
+  Sharding(Model& model, FlatParameters parameters, Group& group)
+      : model_(model), parameters_(std::move(parameters)), group_(group) {}
 
+  Model& model() const { return model_; }
   Group& group() const { return group_; }
 
  private:
+  Model& model_;
   FlatParameters parameters_;
   Group& group_;
 };

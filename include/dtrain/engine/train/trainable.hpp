@@ -14,9 +14,6 @@ class Trainable {
   /// Those to train, in fp32. Their memory is replaced, so nothing may keep a pointer into it.
   virtual const std::vector<NamedParameter>& parameters() const = 0;
   virtual std::vector<Tensor> buffers() const = 0;
-  /// Views of all that a checkpoint must hold, frozen parameters included.
-  virtual NamedTensors state_dict() const = 0;
-  virtual void load_state_dict(const NamedTensors& tensors, const std::string& prefix) = 0;
 
   /// Moves everything to the device, but for the model's parameters unless `with_parameters`. Only
   /// parameters() are left requiring gradients.

@@ -13,7 +13,8 @@ struct FitResult {
 };
 
 /// Trains within a program that goes on afterwards, with its signal handlers as they were. Call it on the
-/// main thread. If it `may_regroup`, a new process can reach this call without the other ranks' help.
-FitResult fit(const JobSource& source, bool may_regroup);
+/// main thread. `round` counts the calls before. If it `may_regroup`, a new process can reach this call
+/// without the other ranks' help.
+FitResult fit(const JobSource& source, int round, bool may_regroup);
 
 }  // namespace dtrain::engine

@@ -32,7 +32,7 @@ class Host:
         self.raised: dict[str, BaseException] = {}
         """The latest exceptions, by the message that the engine was given."""
         self._given = given
-        self._call = next(_calls)
+        self.call = next(_calls)
         self._models: list[Model] = []
         self._eager = contextlib.ExitStack()
         self._entered = contextlib.ExitStack()
@@ -95,7 +95,7 @@ class Host:
     def sources(self) -> dict[str, str]:
         return {
             **identity.sources(),
-            **({} if self._given is None else identity.script_arguments(self._call)),
+            **({} if self._given is None else identity.script_arguments(self.call)),
         }
 
     def stack(self) -> dict[str, str]:

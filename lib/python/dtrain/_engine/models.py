@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._errors import JobError
-from . import batch_norm, bridge, seeding, trees
+from . import batch_norm, bridge, hugging_face, seeding, trees
 from .calling import Arguments, Signature
 from .losses import ModelLoss, describe, loss_in
 
@@ -128,13 +128,11 @@ class Model:
     def own_loss(self) -> dict[str, int]:
         return {"handle": bridge.hold(self._loss)}
 
-    def companion_files(self) -> dict[str, str]:
-        """With these, a Hugging Face model's output folder is one for from_pretrained()."""
-        if not any(kind.__name__ == "PreTrainedModel" for kind in type(self.module).__mro__):
-            return {}
-        configs = {name: getattr(self.module, name, None) for name in ("config", "generation_config")}
-        self.module.config.update({"architectures": [type(self.module).__name__]})  # type: ignore[union-attr,operator]
-        return {f"{name}.json": each.to_json_string() for name, each in configs.items() if each}
+    def companions(self) -> dict[str, Any]:
+        return hugging_face.companions(self.module)
+
+    def classes(self) -> dict[str, list[str]]:
+        return {"names": hugging_face.classes(self.module)}
 
     def forward(self, inputs: Any) -> tuple[Any]:
         return (self._run(inputs, self._signature.arguments),)

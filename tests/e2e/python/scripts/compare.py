@@ -74,7 +74,7 @@ def large_enough_for_the_engine_s_kernels():
 
         def forward(self, images):
             tokens = self.linear(self.layers(images).flatten(2).mT)
-            return (tokens.mT @ tokens / 30).mean(1)[:, :4]
+            return (tokens.mT @ tokens)[:, :4, :16].sum(2)
 
     job = {"data": {"train": parts.Pictures(8)}, "loss": functional.cross_entropy}
     return Net(), job, lambda model, batch: functional.cross_entropy(model(batch[0]), batch[1])

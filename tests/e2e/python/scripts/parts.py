@@ -18,6 +18,10 @@ PASSES = collections.Counter()
 getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
 
 
+if "STAND_IN_GPUS" in os.environ:
+    import stand_in  # noqa: F401
+
+
 def fault(place):
     """$FAULT is "PLACE ACTION RANK COUNT", and acts in the first attempt. $KILLS has a rank and a count for each."""
     attempt, rank = int(getenv(b"DTRAIN_ATTEMPT") or 0), os.environ.get("RANK", "0")

@@ -9,6 +9,7 @@ import torch
 
 OPTIMIZER = {"lr": 0.003, "eps": 1e-2}
 CLIP = 0.5
+GROUP = {"backend": "gloo" if torch.cuda.is_available() else "auto"}  # Ranks may share a GPU.
 
 
 def train_plainly(model, batches, loss_of):
@@ -30,7 +31,6 @@ def compare(name, shardings, model, job, loss_of, batch=7, steps=8, samples=None
     expected, results = copy.deepcopy(model), []
     losses = train_plainly(expected, itertools.islice(itertools.cycle(loader), steps), loss_of)
     train = {"steps": steps, "global_batch_size": batch, "log_every": 1, "clip_grad_norm": CLIP}
-    group = {"backend": "gloo" if torch.cuda.is_available() else "auto"}  # Ranks may share a GPU.
     for shard in shardings:
         result = dtrain.fit(
             **job
@@ -39,7 +39,7 @@ def compare(name, shardings, model, job, loss_of, batch=7, steps=8, samples=None
                 "data": job["data"] | {"train": data},
                 "optimizer": {"type": "AdamW", **OPTIMIZER},
                 "train": train | job.get("train", {}),
-                "parallel": {"shard": shard, "process_group": group} | job.get("parallel", {}),
+                "parallel": {"shard": shard, "process_group": GROUP} | job.get("parallel", {}),
                 "output": f"{name}-{shard}",
             }
         )
