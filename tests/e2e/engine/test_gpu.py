@@ -144,16 +144,18 @@ def test_a_language_model_trains_scores_and_predicts(box):
 
 
 @pytest.mark.parametrize(
-    ("parallel", "source"),
+    ("parallel", "depth", "source"),
     [
-        ({}, "the memory of rank"),
-        ({"sync_batch_norm": True}, "the memory of rank"),  # It fills the launch queue behind a collective.
-        ({"shard": "optimizer"}, "the launcher's memory"),
-        ({"shard": "parameters"}, "the launcher's memory"),
+        ({}, 0, "the memory of rank"),
+        ({"sync_batch_norm": True}, 80, "the memory of rank"),  # The launch queue fills behind a collective.
+        ({"shard": "optimizer"}, 0, "the launcher's memory"),
+        ({"shard": "parameters"}, 0, "the launcher's memory"),
     ],
 )
-def test_a_killed_rank_costs_no_bit(box, parallel, source):
-    job = faulty(box, NOISY, NO_CHECKPOINTS, device=GPU, parallel=parallel)
+def test_a_killed_rank_costs_no_bit(box, parallel, depth, source):
+    first, *rest = NOISY["model"]["layers"]
+    model = sequential(first, *[layer("ReLU")] * depth, *rest)
+    job = faulty(box, NOISY, NO_CHECKPOINTS, device=GPU, model=model, parallel=parallel)
     unbroken = job.run(ranks=2, output="unbroken")
     broken = job.run(ranks=2, flags=RESTARTS, env={"FAULT": "9 0 6"})
     assert re.search(f"Going on after step [1-4], from {source}", broken.text), broken.text
@@ -203,7 +205,7 @@ def test_sums_that_another_rank_s_abort_spoilt_are_not_applied(box):
     job = faulty(box, NOISY, NO_CHECKPOINTS, device=GPU)
     unbroken = job.run(ranks=2, output="unbroken")
     broken = job.run(ranks=2, flags=RESTARTS, env={"FAULT": "nccl 1 6"})
-    assert "Going on after step 4, from the memory of rank" in broken.text
+    assert "Going on after step 4, from the memory of rank 0" in broken.text
     assert (broken.bits(), broken.rows()) == (unbroken.bits(), unbroken.rows())
 
 
