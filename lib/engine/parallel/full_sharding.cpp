@@ -1,8 +1,7 @@
 #include "dtrain/engine/parallel/full_sharding.hpp"
 
+#include <ATen/ATen.h>
 #include <ATen/SequenceNumber.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 #include <torch/csrc/autograd/function.h>
 
 #include "dtrain/common/phrases.hpp"
@@ -62,7 +61,9 @@ std::unique_ptr<FullSharding> FullSharding::make(Model& model, const std::vector
 }
 
 FullSharding::FullSharding(Model& model, const Plan& plan, at::Device device, Group& group)
-    : Sharded(model, plan.trained.lay_out(device, group), group), units_{{{"the model", nullptr}}} {
+    : Sharded(model, plan.trained.lay_out(device, group), group),
+      units_{{{"the model", nullptr}}},
+      changed_(at::zeros({1}, at::device(device).dtype(at::kLong))) {
   for (const Block& block : plan.blocks) units_.push_back({block});
   const auto add_buckets = [&](const Plan::Kind& kind, const FlatParameters& layout) {
     for (const auto [bucket, index] : kind.by_unit | std::views::keys | std::views::enumerate) {
@@ -116,16 +117,25 @@ void FullSharding::enter(Unit& unit) {
   if (direction_ == kForward) std::ranges::for_each(unit.buckets, &GatheredBucket::offer_casts);
 }
 
+void FullSharding::enter_backwards(Unit& unit) {
+  if (direction_ == kBackward || current_ == nullptr || current_ == &unit) return enter(unit);
+  throw UsageError(
+      "the forward pass takes gradients through the blocks {} and {}, as for a gradient penalty. Name in "
+      "parallel.blocks one module that calls them all, or set parallel.shard to gradients",
+      current_->block.name, unit.block.name);
+}
+
 void FullSharding::leave(Unit& unit, const Tree& output) {
   for (const Tensor& leaf : output.leaves()) {
     // A view that is later changed in place drops out of the graph, and its base does not.
     for (const Tensor& tensor : {leaf, leaf.is_view() ? Tensor(leaf._base()) : leaf}) {
       if (!tensor.grad_fn() || tensor.grad_fn()->sequence_nr() < first_node_) continue;
-      tensor.register_hook([this, &unit](const Tensor&) { enter(unit); });
+      tensor.register_hook([this, &unit](const Tensor&) { enter_backwards(unit); });
     }
   }
   if (direction_ == kBackward) return;
   GatheredBucket::withdraw_casts();
+  note_changes(unit);
   std::ranges::for_each(unit.buckets, &GatheredBucket::release);
   current_ = nullptr;
 }
@@ -139,6 +149,7 @@ void FullSharding::finish_backward_of_current() {
 }
 
 void FullSharding::end_pass() {
+  note_changes(units_.front());
   confirm_turn(units_.front());
   finish_backward_of_current();
   ahead_ = nullptr;
@@ -148,41 +159,50 @@ void FullSharding::end_pass() {
   }
 }
 
-/// Ranks that gathered different blocks of one size would mix their shards up unnoticed. On the CPU they
-/// compare every turn, before its collectives. A GPU's host would have to wait for that, so it compares whole
-/// passes, late.
-void FullSharding::confirm_turn(const Unit& unit) {
-  if (group().size() == 1) return;
-  const auto before = static_cast<int64_t>(Random(Purpose::kOrder, {turns_}).next() >> 33);
-  turns_ = before << 32 | (&unit - units_.data()) << 1 | direction_;
-  const at::Device device = parameters().values().device();
-  if (!device.is_cpu() && &unit != &units_.front()) return;
-  const Tensor all = at::empty({group().size()}, at::device(device).dtype(at::kLong));
-  group().all_gather(all, at::full({1}, turns_, all.options())).wait();
-  all_turns_.push_back(group().download(all));
-  compare_turns(device.is_cpu() ? 0 : 1);
+void FullSharding::note_changes(const Unit& unit) {
+  for (const GatheredBucket* bucket : unit.buckets)
+    changed_.masked_fill_(bucket->has_changed(), &unit - units_.data() + 1);
 }
 
-void FullSharding::compare_turns(size_t leaving) {
-  const auto name = [&](int64_t turn) {
-    const size_t unit = static_cast<uint32_t>(turn) >> 1;
-    if (unit == 0) return std::string("the end of the pass");
-    return units_.at(unit).block.name + ((turn & 1) == kBackward ? ", backwards" : "");
-  };
-  for (; all_turns_.size() > leaving; all_turns_.pop_front()) {
-    const Tensor all = group().receive(all_turns_.front());
-    const std::span turns(all.const_data_ptr<int64_t>(), all.numel());
-    const auto other = std::ranges::find_if(turns, [&](int64_t turn) { return turn != turns.front(); });
-    if (other == turns.end()) continue;
-    const int64_t rank = other - turns.begin();
-    const std::string places =
-        fmt::format(": rank 0 has come to {}, and rank {} to {}", name(turns.front()), rank, name(*other));
-    throw UsageError(
-        "the ranks call different blocks{}. Turn off whatever skips layers, such as LayerDrop, or name a "
-        "module "
-        "that holds them all in parallel.blocks",
-        name(*other) == name(turns.front()) ? "" : places);
+/// Ranks that gathered different blocks of one size would mix their shards up unnoticed. On the CPU they
+/// report every turn, before its collectives. A GPU's host would have to wait for that, so it reads whole
+/// passes, late.
+void FullSharding::confirm_turn(const Unit& unit) {
+  const auto before = static_cast<int64_t>(Random(Purpose::kOrder, {turns_}).next() >> 33);
+  turns_ = before << 32 | (&unit - units_.data()) << 1 | direction_;
+  if (!changed_.is_cpu() && &unit != &units_.front()) return;
+  const Tensor all = at::empty({2 * int64_t{group().size()}}, changed_.options());
+  group().all_gather(all, at::cat({at::full_like(changed_, turns_), changed_})).wait();
+  reports_.push_back(group().download(all));
+  read_reports(changed_.is_cpu() ? 0 : 1);
+}
+
+void FullSharding::read_reports(size_t leaving) {
+  for (; reports_.size() > leaving; reports_.pop_front()) {
+    const Tensor all = group().receive(reports_.front()).view({-1, 2});
+    const auto reports = all.accessor<int64_t, 2>();
+    for (int rank = 0; rank < group().size(); ++rank) {
+      if (reports[rank][0] == reports[0][0]) continue;
+      const std::string first = describe_turn(reports[0][0]), other = describe_turn(reports[rank][0]);
+      throw UsageError(
+          "the ranks call different blocks{}. Turn off whatever skips layers, such as LayerDrop, or name in "
+          "parallel.blocks the module whose forward calls them",
+          first == other ? ""
+                         : fmt::format(": rank 0 has come to {}, and rank {} to {}", first, rank, other));
+    }
+    if (const auto changed = all.select(1, 1).max().item<int64_t>(); changed > 0) {
+      throw UsageError(
+          "a call of {} changes a parameter, and a sharded one cannot keep that. Make it a buffer, or set "
+          "parallel.shard to gradients",
+          units_.at(changed - 1).block.name);
+    }
   }
+}
+
+std::string FullSharding::describe_turn(int64_t turn) const {
+  const size_t unit = static_cast<uint32_t>(turn) >> 1;
+  if (unit == 0) return "the end of the pass";
+  return units_.at(unit).block.name + ((turn & 1) == kBackward ? ", backwards" : "");
 }
 
 std::vector<const FlatParameters*> FullSharding::layouts() const {
@@ -192,7 +212,7 @@ std::vector<const FlatParameters*> FullSharding::layouts() const {
 }
 
 NamedTensors FullSharding::save(const std::string& prefix) {
-  compare_turns(0);
+  read_reports(0);
   NamedTensors found;
   for (const auto& item : model().named_buffers()) {
     found[prefix + item.key()] = item.value().detach().to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
@@ -218,7 +238,7 @@ void FullSharding::load(const NamedTensors& state, const std::string& prefix) {
 }
 
 NamedTensors FullSharding::weights(bool wanted) {
-  compare_turns(0);
+  read_reports(0);
   const SpillEviction eviction;
   std::map<const void*, Tensor> values;
   for (const auto& bucket : buckets_) {

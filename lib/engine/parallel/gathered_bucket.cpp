@@ -1,7 +1,10 @@
 #include "gathered_bucket.hpp"
 
+#include <cstring>
+
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 
 #include "dtrain/engine/core/spill.hpp"
 
@@ -36,11 +39,10 @@ GatheredBucket::GatheredBucket(const FlatParameters& parameters, size_t bucket, 
   }
   free_storage(whole_);
   free_storage(absent);
-  storage_of(absent).release_data_and_set_meta_custom_data_ptr_error_msg_(
-      fmt::format("a parameter of {} was used outside its calls, and is sharded. List in parallel.blocks "
-                  "only modules that "
-                  "are called, and that alone use their parameters",
-                  block));
+  storage_of(absent).release_data_and_set_meta_custom_data_ptr_error_msg_(fmt::format(
+      "a parameter of {} was used outside its calls, and is sharded. Name other blocks in parallel.blocks: "
+      "modules that are called, and that alone use their parameters",
+      block));
   for (const Member& member : members_) member.parameter.set_data(member.absent);
 }
 
@@ -76,6 +78,17 @@ void GatheredBucket::release() {
   free_storage(whole_);
   for (const Cast& cast : casts_) free_storage(cast.copy);
   state_ = State::kReleased;
+}
+
+// By the bits, since a write through .data leaves no other trace.
+Tensor GatheredBucket::has_changed() const {
+  const auto flag = [&](bool value) { return at::full({}, value, shard_.options().dtype(at::kBool)); };
+  const auto has_moved = [](const Member& member) { return !member.parameter.is_alias_of(member.gathered); };
+  if (std::ranges::any_of(members_, has_moved)) return flag(true);
+  const Tensor mine = whole_.narrow(0, group_.rank() * shard_.numel(), shard_.numel());
+  if (mine.is_cpu())
+    return flag(std::memcmp(mine.const_data_ptr(), shard_.const_data_ptr(), mine.nbytes()) != 0);
+  return (mine.view(at::kByte) != shard_.view(at::kByte)).any();
 }
 
 void GatheredBucket::offer_casts() {

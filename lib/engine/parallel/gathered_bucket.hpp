@@ -22,6 +22,10 @@ class GatheredBucket {
   void finish_gather();
   void release();
 
+  /// While it is gathered: whether the model has written to this rank's shard of it, or given a parameter
+  /// other data. A release would lose that. It is one flag, on the device.
+  Tensor has_changed() const;
+
   /// Autograd keeps the half-precision copies that autocast makes of weights, which would add up to the whole
   /// model. So a gathered bucket makes those of its trained ones, and releases and fills them with its own
   /// memory. Autocast uses them until withdraw_casts().

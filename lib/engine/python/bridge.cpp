@@ -77,9 +77,11 @@ void release(const int64_t* handle) try {
   fmt::print(stderr, "dtrain: cannot let go of a Python object: {}\n", error.what());
 }
 
-Packed call_engine(int64_t handle, std::string_view text, at::TensorList tensors) {
+Packed call_engine(int64_t handle, std::string_view text, at::TensorList tensors) try {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): see Callback::handle.
   return encode((*reinterpret_cast<const Callback::Function*>(handle))(decode(text, tensors)));
+} catch (const UsageError& error) {
+  return {dump_json(Json{{"refusal", error.what()}}), {}};
 }
 
 /// Hidden files are left out, since tools leave them behind.

@@ -254,6 +254,45 @@ def test_refusals(changes, message):
         fit(**changes)
 
 
+class Meddling(nn.Module):
+    def __init__(self, does):
+        super().__init__()
+        self.first, self.layers = nn.Linear(108, 4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        self.does = does
+        if does == "write in a block":
+            self.layers[1].register_forward_pre_hook(lambda layer, _: self.meddle(layer))
+
+    def meddle(self, layer):
+        if self.training:
+            layer.weight.data[2, 1] += 1
+
+    def forward(self, images):
+        values = self.first(images.flatten(1))
+        output = self.layers(values)
+        if self.training and self.does == "write":
+            self.meddle(self.first)
+        if self.training and self.does == "replace":
+            self.first.bias.data = self.first.bias / 2
+        if self.training and self.does == "penalty":
+            return output + torch.autograd.grad(output.sum(), values, create_graph=True)[0]
+        return torch.vmap(self.layers)(values) if self.does == "vmap" else output
+
+
+@pytest.mark.parametrize(
+    ("does", "message"),
+    [
+        ("write", "a call of the model changes a parameter"),
+        ("replace", "a call of the model changes a parameter"),
+        ("write in a block", "a call of layers.1 changes a parameter"),
+        ("penalty", "takes gradients through the blocks layers.1 and layers.0"),
+        ("vmap", "layers.0 is called under vmap"),
+    ],
+)
+def test_what_sharding_would_get_wrong_is_refused(does, message):
+    with pytest.raises((dtrain.JobError, RuntimeError), match=message):
+        fit(model=Meddling(does), parallel={"shard": "parameters"})
+
+
 def test_a_parameter_that_is_used_outside_its_block_is_an_error():
     with pytest.raises(RuntimeError, match="a parameter of features.0 was used outside its calls"):
         fit(model=Reaching, parallel={"shard": "parameters"})

@@ -13,7 +13,7 @@ class GatheredBucket;
 ///
 /// A block is gathered for its forward pass and again for its backward pass, and the block that came next the
 /// last time is gathered meanwhile. What is in no block, or in several, is gathered for the whole pass. Every
-/// rank must call the same blocks in the same order, which is checked.
+/// rank must call the same blocks in the same order, and none may change a parameter. Both are checked.
 class FullSharding : public Sharded {
  public:
   /// The model's parameters are on the host, contiguous, and it gets them back when this is destroyed.
@@ -55,11 +55,14 @@ class FullSharding : public Sharded {
   FullSharding(Model& model, const Plan& plan, at::Device device, Group& group);
 
   void enter(Unit& unit);
+  void enter_backwards(Unit& unit);
   void leave(Unit& unit, const Tree& output);
   void finish_backward_of_current();
   std::vector<const FlatParameters*> layouts() const;
+  void note_changes(const Unit& unit);
   void confirm_turn(const Unit& unit);
-  void compare_turns(size_t leaving);
+  void read_reports(size_t leaving);
+  std::string describe_turn(int64_t turn) const;
 
   std::deque<FlatParameters> frozen_;  ///< For each type.
   std::vector<std::unique_ptr<GatheredBucket>> buckets_;
@@ -72,8 +75,9 @@ class FullSharding : public Sharded {
   Unit* ahead_ = nullptr;
   std::array<Unit*, 2> previous_{};
   int64_t turns_ = 0;  ///< The latest turn in its low bits, and above them a checksum of those before.
-  std::deque<Receipt> all_turns_;  ///< Every rank's, not yet compared.
-  uint64_t first_node_ = 0;        ///< The sequence number of autograd's first node in the latest call.
+  Tensor changed_;     ///< One more than the index of a unit whose parameters the model has changed, or 0.
+  std::deque<Receipt> reports_;  ///< Those two of every rank, not yet read.
+  uint64_t first_node_ = 0;      ///< The sequence number of autograd's first node in the latest call.
 };
 
 }  // namespace dtrain::engine

@@ -69,7 +69,10 @@ def call_engine(callback: int, *values: Any, **fields: Any) -> list[Any]:
     tensors: list[torch.Tensor] = []
     text = json.dumps({"trees": [trees.pack(each, tensors) for each in values], "fields": fields})
     text, tensors = operators.call_engine(callback, text, tensors)
-    return [trees.unpack(each, tensors) for each in json.loads(text)["trees"]]
+    reply = json.loads(text)
+    if "refusal" in reply:
+        raise JobError(reply["refusal"])
+    return [trees.unpack(each, tensors) for each in reply["trees"]]
 
 
 def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -149,12 +149,13 @@ def launcher_variables() -> Iterator[None]:
     """Gives the engine what the probe has taken out of the environment, and Python what a regroup has set."""
     hidden = dict(getattr(sys.modules.get("_dtrain_probe"), "launcher_variables", {}))
     hidden.pop("DTRAIN_SPARE", None)
-    os.environ.update(hidden)
+    for name, value in hidden.items():
+        os.putenv(name, value)  # In os.environ they would pass for the script's, which a spare cannot repeat.
     try:
         yield
     finally:
         for name in hidden:
-            del os.environ[name]
+            os.unsetenv(name)
         getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
         for name in list(os.environ):
             value = getenv(os.fsencode(name))

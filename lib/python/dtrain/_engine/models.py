@@ -14,7 +14,8 @@ from . import batch_norm, bridge, hugging_face, seeding, trees
 from .calling import Arguments, Signature
 from .losses import ModelLoss, describe, loss_in
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+# Or not so that a hook would see it.
+_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, torch.jit.ScriptModule)
 
 
 class Model:
@@ -64,7 +65,7 @@ class Model:
         first = next((each for each in modules.values() if list(each.parameters(recurse=False))), None)
         return {
             "modules": [
-                {"path": path, "is_called": not isinstance(each, _CONTAINERS)}
+                {"path": path, "is_called": not isinstance(each, _NEVER_CALLED)}
                 for path, each in modules.items()
             ],
             "tensors": [
@@ -105,6 +106,11 @@ class Model:
 
     def report(self, path: str, callback: int) -> None:
         def enter(_module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            if torch._C._are_functorch_transforms_active():
+                raise JobError(
+                    f"{path} is called under vmap or another of torch.func's transforms, where the engine cannot "
+                    "follow. As a block or a loss's input, name a module around the transform"
+                )
             given = arguments or tuple(keywords.values())[:1]
             bridge.call_engine(callback, given[0] if len(given) == 1 else given, leaving=False)
 
@@ -112,8 +118,8 @@ class Model:
             bridge.call_engine(callback, output, leaving=True)
 
         module = dict(self.module.named_modules(remove_duplicate=False)).get(path)
-        if module is None or isinstance(module, _CONTAINERS):
-            raise JobError(f"{path} is never called; name a module that is")
+        if module is None or isinstance(module, _NEVER_CALLED):
+            raise JobError(f"{path} is never called from Python; name a module that is")
         if self._compile and "forward" not in vars(module):
             vars(module)["forward"] = self._compile(module.forward)
             self._undo.append(functools.partial(vars(module).pop, "forward"))

@@ -63,6 +63,8 @@ class Processes:
             with contextlib.suppress(OSError):  # The script may reap its children itself.
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
+                # LLVM's OpenMP leaves this behind, and it can abort a later process of the same number.
+                os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
 def _fork(function: Callable[..., Any]) -> tuple[int, socket.socket]:
