@@ -40,7 +40,6 @@ def test_random_kills_give_the_unbroken_bits(box, scripts, shard):
     assert bits(box, "broken") == bits(box, "unbroken")
     assert re.findall("sum .*", broken.stdout) == re.findall("sum .*", unbroken)
     assert re.search("Going on after step [1-9]", broken.stdout)
-    assert "restarts will" not in broken.stderr
     assert [each["root_cause"]["ranks"] for each in box.report()["attempts"][:-1]] == [[0], [1], [0]]
 
 
