@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -12,6 +13,7 @@ namespace dtrain::engine {
 namespace {
 
 c10::intrusive_ptr<c10d::Store> connect_store(const Placement& placement, std::chrono::milliseconds timeout) {
+  if (placement.size == 1) return c10::make_intrusive<c10d::HashStore>();  // It has no port.
   c10d::TCPStoreOptions options;
   options.port = placement.store_port;
   options.isServer = placement.hosts_store;

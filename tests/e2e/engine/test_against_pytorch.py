@@ -47,7 +47,7 @@ def test_any_split_of_the_batch(box, ranks, shard):
 @pytest.mark.parametrize("shard", ["none", "gradients", "parameters"])
 def test_gloo(box, shard):
     job = Job(box, parallel={"shard": shard, "ddp": TINY_BUCKETS, "process_group": {"backend": "gloo"}})
-    assert "(CPU, Gloo)" in agree(job, ranks=3).text
+    assert ", Gloo)" in agree(job, ranks=3).text
 
 
 @pytest.mark.parametrize(
@@ -408,7 +408,7 @@ def test_paired_folders_crop_and_flip_together(box):
 
 def test_pytorch_gets_the_demo_accuracy_from_its_weights(box):
     path = ROOT / "configs" / "fashion-mnist.yaml"
-    result = box.launch("--nproc-per-node", 2, path)
+    result = box.launch("--nproc-per-node", 2, path, env={"CUDA_VISIBLE_DEVICES": ""})
     (folder,) = (box.folder / "runs").iterdir()
     final = Output(folder, "").evaluations()[-1]
     assert final["accuracy"] >= 0.82

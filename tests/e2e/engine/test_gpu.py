@@ -188,6 +188,17 @@ def test_a_hang_names_its_collective(box):
     assert re.search(r"ranks 0, 2 waited .* in all_reduce \(collective \d+\)", cause["message"])
 
 
+def test_one_rank_can_use_nccl(box):
+    job = Job(
+        box,
+        device=GPU,
+        parallel={"shard": "parameters", "process_group": {"backend": "nccl", "timeout_seconds": 60}},
+    )
+    output = job.run()
+    Reference(job).train().assert_matches(output)
+    assert "NCCL" in output.text
+
+
 @real
 def test_nccl_is_aborted_at_its_timeout_and_connects_again(box):
     group = {"process_group": {"backend": "nccl", "timeout_seconds": 1.5}}

@@ -71,6 +71,8 @@ def at_step(step, seen=set()):  # noqa: B006
 
 
 def print_bits(model, *others):
-    tensors = [getattr(each, "full_tensor", each.detach)() for each in model.state_dict().values()]
+    # Gathering a DTensor over Gloo crashes on a GPU, so there each rank tells of its own part.
+    whole = "to_local" if os.environ.get("GPU_BACKEND") == "gloo" else "full_tensor"
+    tensors = [getattr(each, whole, each.detach)() for each in model.state_dict().values()]
     text = repr([each.tolist() for each in tensors]) + repr(others)
     print(f"bits {RANK} {hashlib.sha256(text.encode()).hexdigest()}", flush=True)
