@@ -42,7 +42,9 @@ bool fits_sgemm(const at::Tensor& matrices) {
 }
 
 void sgemm(const at::Tensor& left, const at::Tensor& right, const at::Tensor& result, float keep) {
-  const Operand a(left), b(right), c(result);
+  const Operand a(left);
+  const Operand b(right);
+  const Operand c(result);
   const auto multiply = [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const auto status = dnnl_sgemm(a.transposed, b.transposed, left.size(-2), right.size(-1), left.size(-1),

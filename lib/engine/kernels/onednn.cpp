@@ -120,8 +120,9 @@ struct Convolution : Function<Convolution> {
     const Tensor bias = optional_bias.value_or(Tensor());
     context->save_for_backward({input, weight, bias});
     context->saved_data["geometry"] = at.all;
-    if (winograd::covers(input, weight, at.stride(), at.padding()))
+    if (winograd::covers(input, weight, at.stride(), at.padding())) {
       return winograd::convolve(input, weight, bias);
+    }
     Tensor output = at.new_output(input, weight.size(0));
     execute(
         {{DNNL_ARG_SRC, input}, {DNNL_ARG_WEIGHTS, weight}, {DNNL_ARG_BIAS, bias}, {DNNL_ARG_DST, output}},

@@ -32,8 +32,9 @@ Tensor new_product(const Tensor& left, const Tensor& right) {
 
 template <int64_t kRank>
 Tensor product(const Tensor& left, const Tensor& right) {
-  if (!covers_product(left, right, kRank))
+  if (!covers_product(left, right, kRank)) {
     return kRank == 2 ? at::cpu::mm(left, right) : at::cpu::bmm(left, right);
+  }
   Tensor result = new_product(left, right);
   sgemm(left, right, result);
   return result;
@@ -99,10 +100,10 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
 Tensor& bernoulli(Tensor& mask, double chance, std::optional<at::Generator> given) {
   constexpr int64_t kBlock = 1 << 12;
   if (mask.scalar_type() != at::kFloat || !mask.is_non_overlapping_and_dense() || mask.numel() < kBlock ||
-      !(chance >= 0 && chance <= 1)) {
+      std::clamp(chance, 0.0, 1.0) != chance) {
     return at::native::bernoulli_(mask, chance, std::move(given));
   }
-  const int64_t seed = at::empty({}, at::kLong).random_(std::move(given)).item<int64_t>();
+  const auto seed = at::empty({}, at::kLong).random_(std::move(given)).item<int64_t>();
   const auto limit = static_cast<uint64_t>(chance * 0x1p53);
   const int64_t size = mask.numel();
   in_parallel((size + kBlock - 1) / kBlock,

@@ -62,8 +62,9 @@ consteval Matrix<kPatch, kPatch> interpolation() {
 template <size_t kRows, size_t kColumns>
 consteval Matrix<kColumns, kRows> transposed(const Matrix<kRows, kColumns>& matrix) {
   Matrix<kColumns, kRows> result{};
-  for (size_t i = 0; i < kRows * kColumns; ++i)
+  for (size_t i = 0; i < kRows * kColumns; ++i) {
     result[i % kColumns][i / kColumns] = matrix[i / kColumns][i % kColumns];
+  }
   return result;
 }
 
@@ -99,7 +100,9 @@ class Square {
   /// to = M from M'. Either may be data().
   template <const auto& kMatrix>
   void transform(const float* from, float* to) {
-    const auto rows = std::ssize(kMatrix), columns = std::ssize(kMatrix[0]), width = channels_ / kLanes;
+    const auto rows = std::ssize(kMatrix);
+    const auto columns = std::ssize(kMatrix[0]);
+    const auto width = channels_ / kLanes;
     auto* half = reinterpret_cast<Lanes*>(data() + kPoints * channels_);
     combine_rows<kMatrix>(reinterpret_cast<const Lanes*>(from), half, columns * width);
     for (int64_t row = 0; row < rows; ++row) {
@@ -121,10 +124,16 @@ int64_t tiles_in(const Tensor& image) {
 /// Calls visit(in the image, in the square, bytes) for each row that the image has of the square of `side`
 /// around a tile. Returns whether it has the whole square.
 bool for_each_row(const Tensor& image, int64_t tile, int64_t side, float* square, auto visit) {
-  const int64_t channels = image.size(1), height = image.size(2), width = image.size(3);
-  const int64_t across = tiles_along(width), down = tiles_along(height), margin = (side - kTile) / 2;
-  const int64_t top = tile / across % down * kTile - margin, left = tile % across * kTile - margin;
-  const int64_t first = std::max<int64_t>(left, 0), length = std::min(left + side, width) - first;
+  const int64_t channels = image.size(1);
+  const int64_t height = image.size(2);
+  const int64_t width = image.size(3);
+  const int64_t across = tiles_along(width);
+  const int64_t down = tiles_along(height);
+  const int64_t margin = (side - kTile) / 2;
+  const int64_t top = tile / across % down * kTile - margin;
+  const int64_t left = tile % across * kTile - margin;
+  const int64_t first = std::max<int64_t>(left, 0);
+  const int64_t length = std::min(left + side, width) - first;
   float* sample = static_cast<float*>(image.data_ptr()) + tile / (across * down) * height * width * channels;
   for (int64_t y = std::max<int64_t>(top, 0); y < std::min(top + side, height); ++y) {
     visit(sample + (y * width + first) * channels, square + ((y - top) * side + first - left) * channels,
@@ -145,7 +154,8 @@ Tensor by_point(const Tensor& transforms) { return transforms.transpose(0, 1); }
 
 template <const auto& kMatrix>
 Tensor transform_tiles(const Tensor& image, int64_t first, int64_t count) {
-  const int64_t channels = image.size(1), side = std::ssize(kMatrix[0]);
+  const int64_t channels = image.size(1);
+  const int64_t side = std::ssize(kMatrix[0]);
   Tensor result = new_transforms(count, channels);
   in_parallel(count, [&, to = result.mutable_data_ptr<float>()](int64_t begin, int64_t end) {
     Square square(channels);
@@ -175,7 +185,8 @@ void store_tiles(const Tensor& transforms, const Tensor& image, int64_t first) {
 
 /// Calls visit(in the weight, in the square) for each number of one filter.
 void for_each_tap(const Tensor& weight, int64_t filter, bool flipped, float* square, auto visit) {
-  const int64_t channels = weight.size(1), pitch = weight.stride(1);
+  const int64_t channels = weight.size(1);
+  const int64_t pitch = weight.stride(1);
   for (int64_t place = 0; place < kTaps * kTaps; ++place, square += channels) {
     const int64_t tap = flipped ? kTaps * kTaps - 1 - place : place;
     float* values = static_cast<float*>(weight.data_ptr()) + filter * weight.stride(0) +
@@ -199,9 +210,11 @@ Tensor transform_weight(const Tensor& weight, bool flipped) {
 
 /// Calls visit(first, count) for chunks of the image's tiles that are nearly equal.
 void for_each_chunk(const Tensor& image, auto visit) {
-  const int64_t tiles = tiles_in(image), chunks = (tiles + kChunk - 1) / kChunk;
-  for (int64_t i = 0; i < chunks; ++i)
+  const int64_t tiles = tiles_in(image);
+  const int64_t chunks = (tiles + kChunk - 1) / kChunk;
+  for (int64_t i = 0; i < chunks; ++i) {
     visit(tiles * i / chunks, tiles * (i + 1) / chunks - tiles * i / chunks);
+  }
 }
 
 /// `filters` are transformed, as [point, channel in, channel out].
@@ -231,7 +244,9 @@ bool covers(const Tensor& input, const Tensor& weight, at::IntArrayRef stride, a
     return false;
   }
   // The transforms of tiles are paid for by many channels, and those of weights by many tiles, mostly full.
-  const int64_t tiles = tiles_in(input), inputs = weight.size(1), outputs = weight.size(0);
+  const int64_t tiles = tiles_in(input);
+  const int64_t inputs = weight.size(1);
+  const int64_t outputs = weight.size(0);
   return inputs % kLanes == 0 && outputs % kLanes == 0 && std::min(inputs, outputs) >= 32 && tiles >= 32 &&
          tiles * inputs * outputs >= 1 << 19 && 3 * input.numel() >= 2 * tiles * kTile * kTile * inputs;
 }

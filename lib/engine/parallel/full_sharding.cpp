@@ -160,8 +160,9 @@ void FullSharding::end_pass() {
 }
 
 void FullSharding::note_changes(const Unit& unit) {
-  for (const GatheredBucket* bucket : unit.buckets)
+  for (const GatheredBucket* bucket : unit.buckets) {
     changed_.masked_fill_(bucket->has_changed(), &unit - units_.data() + 1);
+  }
 }
 
 /// Ranks that gathered different blocks of one size would mix their shards up unnoticed. On the CPU they
@@ -183,7 +184,8 @@ void FullSharding::read_reports(size_t leaving) {
     const auto reports = all.accessor<int64_t, 2>();
     for (int rank = 0; rank < group().size(); ++rank) {
       if (reports[rank][0] == reports[0][0]) continue;
-      const std::string first = describe_turn(reports[0][0]), other = describe_turn(reports[rank][0]);
+      const std::string first = describe_turn(reports[0][0]);
+      const std::string other = describe_turn(reports[rank][0]);
       throw UsageError(
           "the ranks call different blocks{}. Turn off whatever skips layers, such as LayerDrop, or name in "
           "parallel.blocks the module whose forward calls them",

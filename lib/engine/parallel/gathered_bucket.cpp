@@ -86,8 +86,9 @@ Tensor GatheredBucket::has_changed() const {
   const auto has_moved = [](const Member& member) { return !member.parameter.is_alias_of(member.gathered); };
   if (std::ranges::any_of(members_, has_moved)) return flag(true);
   const Tensor mine = whole_.narrow(0, group_.rank() * shard_.numel(), shard_.numel());
-  if (mine.is_cpu())
+  if (mine.is_cpu()) {
     return flag(std::memcmp(mine.const_data_ptr(), shard_.const_data_ptr(), mine.nbytes()) != 0);
+  }
   return (mine.view(at::kByte) != shard_.view(at::kByte)).any();
 }
 

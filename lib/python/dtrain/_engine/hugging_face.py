@@ -1,4 +1,4 @@
-"""What the models of transformers and PEFT say of themselves. Neither package is imported for other models."""
+"""What transformers' and PEFT's models say of themselves. Neither package is imported for other models."""
 
 from __future__ import annotations
 

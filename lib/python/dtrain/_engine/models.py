@@ -108,8 +108,8 @@ class Model:
         def enter(_module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
             if torch._C._are_functorch_transforms_active():
                 raise JobError(
-                    f"{path} is called under vmap or another of torch.func's transforms, where the engine cannot "
-                    "follow. As a block or a loss's input, name a module around the transform"
+                    f"{path} is called under vmap or another of torch.func's transforms, where the engine "
+                    "cannot follow. As a block or a loss's input, name a module around the transform"
                 )
             given = arguments or tuple(keywords.values())[:1]
             bridge.call_engine(callback, given[0] if len(given) == 1 else given, leaving=False)
