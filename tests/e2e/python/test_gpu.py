@@ -24,11 +24,10 @@ def two_ranks(request, box, scripts):
     return ("--nproc-per-node", 2)
 
 
-def test_models_that_are_hard_to_train(box, scripts, two_ranks):
-    output = box.launch(
-        *two_ranks, scripts / "compare.py", "none", "optimizer", "gradients", "parameters"
-    ).stdout
-    assert output.count("agrees") == 5 * 4 * 2 and "CPU" not in output
+@pytest.mark.parametrize("shardings", [("none", "parameters"), ("optimizer", "gradients")])
+def test_models_that_are_hard_to_train(box, scripts, two_ranks, shardings):
+    output = box.launch(*two_ranks, scripts / "compare.py", *shardings).stdout
+    assert output.count("agrees") == 5 * 2 * 2 and "CPU" not in output
 
 
 def test_ranks_that_call_different_blocks_save_nothing(box, scripts, two_ranks):
