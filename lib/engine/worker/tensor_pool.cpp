@@ -56,7 +56,7 @@ class Pool {
     }
   }
 
-  bool is_on_ = false;
+  std::atomic<bool> is_on_ = false;
   std::multimap<size_t, void*> free_;
   size_t used_bytes_ = 0, free_bytes_ = 0, most_used_bytes_ = 0;
 };

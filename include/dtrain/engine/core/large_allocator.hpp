@@ -8,8 +8,8 @@
 
 namespace dtrain::engine {
 
-/// A CPU allocator that has its large blocks from a Source, and the rest from LibTorch. The Source is used
-/// under a lock, and has `bool serves(bytes)`, `void* take(bytes)` and `void give_back(data, bytes)`.
+/// A CPU allocator that has its large blocks from a Source, and the rest from LibTorch. The Source has
+/// `bool serves(bytes)`, and for use under a lock `void* take(bytes)` and `void give_back(data, bytes)`.
 template <typename Source>
 class LargeAllocator final : public c10::Allocator {
  public:
@@ -22,9 +22,7 @@ class LargeAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    const std::scoped_lock lock(mutex_);
-    void* data = source_.serves(bytes) ? blocks_.emplace(source_.take(bytes), bytes).first->first
-                                       : c10::alloc_cpu(bytes);
+    void* data = source_.serves(bytes) ? take(bytes) : c10::alloc_cpu(bytes);
     return {data, data, release, at::kCPU};
   }
 
@@ -41,6 +39,11 @@ class LargeAllocator final : public c10::Allocator {
   }
 
  private:
+  void* take(size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    return blocks_.emplace(source_.take(bytes), bytes).first->first;
+  }
+
   static void release(void* data) {
     LargeAllocator& self = get();
     const std::scoped_lock lock(self.mutex_);
