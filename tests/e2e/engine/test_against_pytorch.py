@@ -47,7 +47,7 @@ def test_any_split_of_the_batch(box, ranks, shard):
 @pytest.mark.parametrize("shard", ["none", "gradients", "parameters"])
 def test_gloo(box, shard):
     job = Job(box, parallel={"shard": shard, "ddp": TINY_BUCKETS, "process_group": {"backend": "gloo"}})
-    assert ", Gloo)" in agree(job, ranks=3).text
+    assert f"({job.device.upper().replace('-', '')}, Gloo)" in agree(job, ranks=3).text
 
 
 @pytest.mark.parametrize(

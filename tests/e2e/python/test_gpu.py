@@ -39,11 +39,11 @@ def test_ranks_that_call_different_blocks_save_nothing(box, scripts, two_ranks):
 
 @pytest.mark.parametrize("shard", ["none", "parameters"])
 def test_kills_give_the_unbroken_bits(box, scripts, two_ranks, shard):
-    for output, kills in (("unbroken", ""), ("broken", "1 6")):
+    for output, kills in (("unbroken", ""), ("broken", "1 6,0 3")):
         box.launch(
             *two_ranks, "--max-restarts", 2, scripts / "noisy.py", output, shard, 5, env={"KILLS": kills}
         )
-    assert len(box.report()["attempts"]) == 2
+    assert len(box.report()["attempts"]) == 3
     assert len({each.read_bytes() for each in box.folder.glob("*broken/model.safetensors")}) == 1
 
 
