@@ -24,7 +24,7 @@ from measure import ROOT, Sandbox, alternate, compare, has_gpu, show  # noqa: E4
 SCRIPTS = Path(__file__).with_name("scripts")
 CASES = "gpt2-5M:2 gpt2-5M:8 gpt2-81M:1 gpt2-81M:4 bert-base:1 bert-base:4 resnet18:2 resnet18:8 vit-small:1 vit-small:4"
 # Those of a group are in memory together.
-WAYS = "engine,ddp,trainer engine,tuned-ddp engine-fsdp,fsdp2"
+WAYS = "engine,ddp engine,tuned-ddp engine,trainer engine-fsdp,fsdp2"
 # What the engine does for itself.
 KEPT_PAGES = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 1 << 40}
 
