@@ -12,12 +12,10 @@ dependencies:
   # Launcher
   - cli11=2.7.2
   - spdlog=1.17.0
-  - fmt=12.1.0
+  - fmt=12.1.0  # The newest that this spdlog takes.
   - nlohmann_json=3.12.0
   - libboost-devel=1.91.0
-  # Engine. This PyTorch decides the versions of Python, NumPy and fmt.
-  - python=3.13
-  - pytorch=2.14.1=cpu_mkl*
+  # Engine
   - yaml-cpp=0.8.0
   - zlib=1.3.2
   - cpptrace=1.0.4
@@ -28,21 +26,25 @@ dependencies:
   # Tests
   - catch2=3.16.0
   - cuda-nvml-dev=13.2.51
-  - pytest=9.1.1
-  - pytest-xdist=3.8.0
-  - numpy=2.5.4
-  - pillow=12.3.0
   # Lint. clang-22 holds the built-in headers that clang-tidy needs.
   - clang-tools=22.1.0
   - clang-22=22.1.0
   - shellcheck=0.11.0
-  # For tests and lint. PyPI has newer releases of these than conda-forge.
+  - python=3.13
   - pip
   - pip:
+      # The torch that users have, and the rest of the CUDA headers that its own include.
+      - torch==2.16.0
+      - cuda-toolkit[cccl,crt]
+      # Tests and lint
       - accelerate==1.16.0
       - lightning==2.6.6
+      - numpy==2.6.0
       - pandas==3.1.2
+      - pytest==9.2.0
+      - pytest-xdist==3.8.0
       - safetensors==0.8.0
+      - torchvision==0.29.2
       - transformers==5.27.1
       - mypy==2.5.0
       - ruff==0.17.9

@@ -1,10 +1,15 @@
-# Finds PyPI's, conda's or the plain archive's LibTorch on CMAKE_PREFIX_PATH. Unlike its own TorchConfig.cmake, this
-# needs no CUDA toolkit.
+# Finds PyPI's, conda's or the plain archive's LibTorch on CMAKE_PREFIX_PATH, which may name a Python environment.
+# Unlike its own TorchConfig.cmake, this needs no CUDA toolkit.
 #
 # Gives LibTorch_VERSION, LibTorch_PREFIX, the target LibTorch::cpu and, if it was built for CUDA, LibTorch::cuda.
 
+set(_libtorch_hints ${Torch_DIR})
+foreach(_libtorch_prefix IN LISTS CMAKE_PREFIX_PATH)
+  file(GLOB _libtorch_packages ${_libtorch_prefix}/lib/python3.*/site-packages)
+  list(APPEND _libtorch_hints ${_libtorch_prefix} ${_libtorch_packages})
+endforeach()
 find_file(LibTorch_VERSION_FILE TorchConfigVersion.cmake
-  HINTS ${Torch_DIR} ${CMAKE_PREFIX_PATH} ENV CMAKE_PREFIX_PATH
+  HINTS ${_libtorch_hints} ENV CMAKE_PREFIX_PATH
   PATHS ${CMAKE_SYSTEM_PREFIX_PATH}
   PATH_SUFFIXES Torch share/cmake/Torch torch/share/cmake/Torch
   NO_DEFAULT_PATH)
@@ -25,9 +30,14 @@ endif()
 
 block()
   set(lib ${LibTorch_PREFIX}/lib)
+  # PyPI's torch has copies of fmt's and oneDNN's headers beside its own, which would hide those that we link.
+  set(include ${CMAKE_BINARY_DIR}/libtorch-include)
+  file(MAKE_DIRECTORY ${include})
+  foreach(folder ATen c10 caffe2 torch)
+    file(CREATE_LINK ${LibTorch_PREFIX}/include/${folder} ${include}/${folder} SYMBOLIC)
+  endforeach()
   add_library(LibTorch::cpu INTERFACE IMPORTED GLOBAL)
-  target_include_directories(LibTorch::cpu INTERFACE ${LibTorch_PREFIX}/include
-                                                     ${LibTorch_PREFIX}/include/torch/csrc/api/include)
+  target_include_directories(LibTorch::cpu INTERFACE ${include} ${include}/torch/csrc/api/include)
   target_compile_definitions(LibTorch::cpu INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
   target_link_libraries(LibTorch::cpu INTERFACE ${lib}/libtorch_cpu.so ${lib}/libc10.so)
 

@@ -26,13 +26,12 @@ install(TARGETS dtrain DESTINATION ${bin} COMPONENT launcher)
 dtrain_set_installed_rpath(${bin}/dtrain "" launcher)
 
 set(generated ${PROJECT_BINARY_DIR}/share)
-add_custom_command(
-  OUTPUT ${generated}/dtrain.bash ${generated}/dtrain.zsh ${generated}/dtrain.1
-  COMMAND ${CMAKE_COMMAND} -DDTRAIN=$<TARGET_FILE:dtrain> -DTEMPLATE=${PROJECT_SOURCE_DIR}/docs/dtrain.1.in
-          -DVERSION=${PROJECT_VERSION} -DOUTPUT=${generated} -P ${CMAKE_CURRENT_LIST_DIR}/WriteShare.cmake
-  DEPENDS dtrain ${PROJECT_SOURCE_DIR}/docs/dtrain.1.in
-  COMMENT "Writing the completion scripts and the manual page")
-add_custom_target(dtrain_share ALL DEPENDS ${generated}/dtrain.1)
+install(CODE "
+  set(DTRAIN [[$<TARGET_FILE:dtrain>]])
+  set(TEMPLATE [[${PROJECT_SOURCE_DIR}/docs/dtrain.1.in]])
+  set(VERSION ${PROJECT_VERSION})
+  set(OUTPUT [[${generated}]])
+  include([[${CMAKE_CURRENT_LIST_DIR}/WriteShare.cmake]])" COMPONENT launcher)
 install(FILES ${generated}/dtrain.bash DESTINATION ${prefix}/share/bash-completion/completions RENAME dtrain COMPONENT launcher)
 install(FILES ${generated}/dtrain.zsh DESTINATION ${prefix}/share/zsh/site-functions RENAME _dtrain COMPONENT launcher)
 install(FILES ${generated}/dtrain.1 DESTINATION ${prefix}/share/man/man1 COMPONENT launcher)
@@ -77,6 +76,10 @@ set_property(TARGET dtrain-worker dtrain_python APPEND PROPERTY BUILD_RPATH "/.$
 foreach(file dtrain-worker libdtrain_python.so)
   dtrain_set_installed_rpath(${prefix}/libexec/dtrain/${file} ${rpath} engine)
 endforeach()
+if(TARGET dtrain_cuda)  # All that it links has been loaded before it.
+  install(TARGETS dtrain_cuda DESTINATION ${prefix}/libexec/dtrain/lib COMPONENT engine)
+  dtrain_set_installed_rpath(${prefix}/libexec/dtrain/lib/libdtrain_cuda.so "" engine)
+endif()
 
 if(SKBUILD)
   return()

@@ -24,7 +24,7 @@ add_executable(test-worker test_worker.cpp)
 dtrain_compile_options(test-worker)
 dtrain_uses_torch(test-worker)
 target_link_libraries(test-worker PRIVATE stand_in)
-# For scripts/cuda pack, whose command links `torch` to the other host's.
+# For scripts/gpu-tests, whose command links `torch` to the other host's.
 set(rpath "$ORIGIN/../../libexec/dtrain/lib:$ORIGIN/../../torch/lib")
 set_property(TARGET test-worker APPEND PROPERTY BUILD_RPATH "${rpath}")
 install(TARGETS test-worker DESTINATION tests/engine COMPONENT gpu-tests EXCLUDE_FROM_ALL)

@@ -17,6 +17,16 @@ namespace {
 
 using BackendWork = c10::intrusive_ptr<c10d::Work>;
 
+/// Call while handling what the backend threw. NCCL's errors break the group. LibTorch's others, such as
+/// CUDA's, are this rank's own. From PyTorch 2.16, NCCL's have a type that is not exported.
+[[noreturn]] void rethrow_from_backend() try { throw; } catch (const c10::DistError& error) {
+  throw broken_by("a collective failed", error.what_without_backtrace());
+} catch (const c10::Error&) {
+  throw;
+} catch (const std::exception& error) {
+  throw broken_by("a collective failed", error.what());
+}
+
 /// Watches a communicator's collectives, and ends the communicator. Both can take minutes, so its thread may
 /// outlive the transport.
 class Monitor {
@@ -89,8 +99,8 @@ class Monitor {
     const bool ended = work.isCompleted();
     if (const std::exception_ptr error = work.exception()) std::rethrow_exception(error);
     return ended;
-  } catch (const c10::DistError& error) {
-    throw broken_by("a collective failed", error.what_without_backtrace());
+  } catch (...) {
+    rethrow_from_backend();
   }
 
   void abort() try {
@@ -135,9 +145,9 @@ class Nccl : public Transport {
     const BackendWork work = start_on(*monitor_->backend(), operation);
     monitor_->add(operation.describe(), work);
     unawaited_[operation.sequence] = work;
-  } catch (const c10::DistError& error) {
+  } catch (...) {
     check();
-    throw broken_by("a collective failed", error.what_without_backtrace());
+    rethrow_from_backend();
   }
 
   void wait(int64_t sequence) override {

@@ -1,11 +1,15 @@
-dtrain_module(device SOURCES device.cpp USES core PRIVATE ${CMAKE_DL_LIBS})
+dtrain_module(device SOURCES device.cpp gpu_runtime.cpp USES core PRIVATE ${CMAKE_DL_LIBS})
 
 if(TARGET LibTorch::cuda)
-  target_link_libraries(dtrain_device PRIVATE LibTorch::cuda)
-  target_sources(dtrain_device PRIVATE cuda.cpp)
+  add_library(dtrain_cuda MODULE cuda.cpp)
+  dtrain_compile_options(dtrain_cuda)
   # The optimiser would inline LibTorch's calls of CUDA's runtime, which only LibTorch knows where to find.
-  set_source_files_properties(cuda.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON
-                                                  SKIP_UNITY_BUILD_INCLUSION ON)
-else()
-  target_sources(dtrain_device PRIVATE no_cuda.cpp)
+  target_compile_options(dtrain_cuda PRIVATE -O0)
+  target_include_directories(dtrain_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(dtrain_cuda PRIVATE LibTorch::cuda)
+  dtrain_use_headers(dtrain_cuda PRIVATE fmt::fmt)
+  target_link_options(dtrain_cuda PRIVATE LINKER:--no-undefined)
+  set_target_properties(dtrain_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${DTRAIN_LIBEXEC_DIR}/lib UNITY_BUILD OFF)
+  target_link_options(dtrain_device INTERFACE
+    LINKER:-rpath,$<BUILD_INTERFACE:${DTRAIN_LIBEXEC_DIR}>$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/libexec/dtrain>/lib)
 endif()

@@ -1,9 +1,15 @@
-// The only file that names CUDA or NCCL. It calls neither itself, so the engine links LibTorch alone.
+// libdtrain_cuda.so, the only code that names CUDA or NCCL. It reaches both through LibTorch alone.
 
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::ProcessGroupNCCL;
+#else  // PyTorch 2.16 has only the new one.
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+#endif
 
 #include "dtrain/engine/device/gpu_runtime.hpp"
 
@@ -14,6 +20,15 @@ class Cuda : public GpuRuntime {
  public:
   c10::DeviceType type() const override { return at::kCUDA; }
   int count() const override { return c10::cuda::device_count(); }
+
+  std::optional<std::string> problem() const override {
+    try {
+      c10::cuda::device_count_ensure_non_zero();
+    } catch (const c10::Error& error) {
+      if (!error.msg().starts_with("No CUDA GPUs")) return error.msg();
+    }
+    return std::nullopt;
+  }
 
   std::function<void()> capture(const std::function<void()>& work) const override {
     auto graph = std::make_shared<at::cuda::CUDAGraph>();
@@ -39,8 +54,10 @@ class Cuda : public GpuRuntime {
     ::setenv("NCCL_RUNTIME_CONNECT", "0", /*overwrite=*/0);
     c10::cuda::set_device(device.index());
     // The engine's own streams are of normal priority, so this one is never among them.
-    auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(
-        store, rank, size, c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true));
+    const auto options = NcclBackend::Options::create(/*is_high_priority_stream=*/true);
+    options->timeout =
+        std::chrono::days(24);  // The engine keeps the time. This is the most that fits an int.
+    auto backend = c10::make_intrusive<NcclBackend>(store, rank, size, options);
     backend->eagerConnectSingleDevice(device);
     return backend;
   }
@@ -48,9 +65,6 @@ class Cuda : public GpuRuntime {
 
 }  // namespace
 
-std::unique_ptr<const GpuRuntime>& gpu_runtime() {
-  static std::unique_ptr<const GpuRuntime> runtime = std::make_unique<Cuda>();
-  return runtime;
-}
+const GpuRuntime* dtrain_make_cuda() { return new Cuda; }
 
 }  // namespace dtrain::engine

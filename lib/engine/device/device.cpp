@@ -1,7 +1,5 @@
 #include "dtrain/engine/device/device.hpp"
 
-#include <dlfcn.h>
-
 #include <mutex>
 
 #include <ATen/Context.h>
@@ -34,8 +32,6 @@ const Streams& streams_of(at::Device device) {
 }  // namespace
 
 int gpu_count() { return gpu_runtime() ? gpu_runtime()->count() : 0; }
-
-bool wastes_gpus() { return !gpu_runtime() && ::dlopen("libcuda.so.1", RTLD_LAZY) != nullptr; }
 
 at::Device device_for(int local_rank, int gpus) {
   if (gpus == 0) return at::kCPU;

@@ -2,6 +2,7 @@
 
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/core/evaluation.hpp"
+#include "dtrain/engine/device/gpu_runtime.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -12,15 +13,15 @@ std::optional<double> read_limit(const Options& options, const std::string& key)
 
 bool read_device(const Options& options) {
   const std::string device = options.choice("device", "auto", {"auto", "cpu", "cuda"});
-  const bool on_gpu = device != "cpu" && gpu_count() > 0;
-  if (device == "cuda" && !on_gpu) {
-    options.refuse("device", "there is no GPU, or the engine was built without CUDA");
+  if (device == "cpu") return false;
+  if (gpu_count() > 0) return true;
+  const std::optional<std::string> problem = why_no_gpu();
+  if (device == "cuda") {
+    options.refuse("device", problem.value_or("this worker sees no GPU"));
+  } else if (problem) {
+    options.note("device", "is the CPU, since this host's GPUs cannot be used: " + *problem);
   }
-  if (device == "auto" && wastes_gpus()) {
-    options.note("device",
-                 "is the CPU, since this engine was built without CUDA. scripts/cuda builds one for GPUs");
-  }
-  return on_gpu;
+  return false;
 }
 
 }  // namespace

@@ -28,14 +28,25 @@ def _recordings(with_entries: bool, backends: tuple[str, ...] = (_GLOO, _NCCL)) 
     """One for each backend, as far as this PyTorch has them."""
     c10d = sys.modules.get("torch._C._distributed_c10d")
     dumps = (getattr(c10d, name, None) for name in backends)
-    return [json.loads(dump(with_entries, False)) for dump in dumps if dump]
+    texts = [dump(with_entries, False) for dump in dumps if dump]
+    hooked = getattr(_world(), "pg_flight_recorder_hooks", None)
+    if hooked and _NCCL in backends and "backend" in getattr(c10d, _GLOO).__doc__:
+        # From PyTorch 2.16, NCCL's collectives are recorded by a hook, under its backend's name.
+        names = {
+            group._get_backend(device).name() for group in list(hooked) for device in group._device_types
+        }
+        texts += [getattr(c10d, _GLOO)(with_entries, False, name) for name in sorted(names - {"gloo"})]
+    return [json.loads(text) for text in texts]
+
+
+def _world() -> Any:
+    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 
 
 def _members() -> dict[str, list[int]]:
     """The global ranks in each group but the default one, by the group's name."""
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    names = dict(getattr(world, "pg_names", {}))
-    ranks = dict(getattr(world, "pg_group_ranks", {}))
+    names = dict(getattr(_world(), "pg_names", {}))
+    ranks = dict(getattr(_world(), "pg_group_ranks", {}))
     return {name: sorted(ranks.get(group, ())) for group, name in names.items() if name != "0"}
 
 
@@ -93,8 +104,7 @@ def issued() -> int:
 def counts() -> list[dict[str, Any]]:
     """A quick stand-in for latest(), which reads thousands of entries: only the default group's count."""
     counted = [issued for group, issued, _ in _progress() if group == "0"]
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    group = getattr(world, "default_pg", None)
+    group = getattr(_world(), "default_pg", None)
     if counted and group is not None and group.name() == "nccl":  # Its status also has sends' numbers.
         counted = [group._get_sequence_number_for_group()]
     return [{"group": "0", "sequence": issued, "pending": False} for issued in counted]

@@ -1,4 +1,4 @@
-"""The launcher beside a real GPU. scripts/cuda runs these; they skip without one."""
+"""The launcher beside a real GPU. scripts/gpu-tests runs these; they skip without one."""
 
 import os
 import signal

@@ -112,3 +112,23 @@ def test_an_overwritten_port_is_named_long_before_the_clients_timeout(box):
     environment = PATIENT | {"UNUSED_PORT": free_port()}
     job = box.start("launch", "--nproc-per-node", 1, "--hang-warning", 1, TRAIN, "port", 0, env=environment)
     job.expect(f"changed MASTER_PORT from \\d+ to {environment['UNUSED_PORT']}")
+
+
+def test_collectives_that_only_a_hook_records_are_seen(box):
+    """As NCCL's are from PyTorch 2.16. This backend runs on the CPU, and its all_reduce never returns."""
+    script = box.write(
+        "hooked.py",
+        """
+        import threading, torch, torch.distributed as dist
+        class Endless(torch._C._distributed_c10d.Backend):
+            def getBackendName(self):
+                return "endless"
+            def allreduce(self, tensors, options):
+                threading.Event().wait()
+        dist.Backend.register_backend("endless", lambda store, rank, size, timeout: Endless(rank, size), devices=["cpu"])
+        dist.init_process_group("endless")
+        dist.all_reduce(torch.ones(1)) if dist.get_rank() == 0 else threading.Event().wait()
+        """,
+    )
+    job = box.start("launch", "--nproc-per-node", 2, "--hang-warning", 1, script)
+    job.expect(r"rank 0 waited .* in all_reduce \(collective 1\) for rank 1")

@@ -42,10 +42,12 @@ def test_the_example_worker_learns_from_ragged_labels(box, precision):
     assert evaluations[-1]["loss"] < 0.005  # Guessing the same everywhere gives 0.036.
 
 
-def test_an_engine_without_cuda_says_so_on_a_host_with_gpus(box):
-    with_driver = {"LD_LIBRARY_PATH": FAKE_DRIVER}
-    assert "built without CUDA" in Job(box).run(env=with_driver).text
-    assert "built without CUDA" not in Job(box).check("train.device=cpu", env=with_driver)
+def test_training_on_the_cpu_beside_a_driver_says_what_cuda_finds_wrong(box):
+    """This loads libdtrain_cuda.so and the real CUDA runtime, for which the stand-in driver is too old."""
+    with_driver = {"LD_LIBRARY_PATH": FAKE_DRIVER, "FAKE_GPUS": 1}
+    assert re.search("GPUs cannot be used: .*driver", Job(box).run(env=with_driver).text)
+    assert "GPUs cannot be used" not in Job(box).check("train.device=cpu", env=with_driver)
+    assert "GPUs cannot be used" not in Job(box).check()
 
 
 def test_order_and_augmentation_do_not_depend_on_the_workers(box):

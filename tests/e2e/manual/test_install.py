@@ -2,13 +2,14 @@
 
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from harness import BUILD, ROOT, needs_engine
+from harness import BUILD, FAKE_DRIVER, ROOT, needs_engine
 
-TOOLS = Path(sys.executable).parent
+TOOLS = ROOT / ".deps/bin"
+
+# CUDA's own complaint about the stand-in driver shows that libdtrain_cuda.so was found.
+WITH_DRIVER = {"LD_LIBRARY_PATH": FAKE_DRIVER}
 
 pytestmark = needs_engine
 
@@ -34,7 +35,9 @@ def test_the_sample_job_trains(box, prefix):
 
 def test_a_job_with_python_components_runs(box, prefix):
     job = prefix / "share/dtrain/configs/python/detector.yaml"
-    assert "the model's own" in box.run("check", job, program=prefix / "bin/dtrain", status=0).stdout
+    result = box.run("check", job, program=prefix / "bin/dtrain", env=WITH_DRIVER, status=0)
+    assert "the model's own" in result.stdout
+    assert "NVIDIA driver" in result.stdout + result.stderr
 
 
 def test_the_example_worker_builds_against_it(box, prefix):
@@ -42,7 +45,7 @@ def test_the_example_worker_builds_against_it(box, prefix):
     cmake = {"program": TOOLS / "cmake", "env": {"CXX": TOOLS / "g++"}, "status": 0}
     box.run("-G", "Ninja", "-S", "mine", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", **cmake)
     box.run("--build", "build", **cmake)
-    box.run(
+    result = box.run(
         "launch",
         "--nproc-per-node",
         2,
@@ -50,5 +53,7 @@ def test_the_example_worker_builds_against_it(box, prefix):
         "build/example-worker",
         "mine/squares.yaml",
         program=prefix / "bin/dtrain",
+        env=WITH_DRIVER,
         status=0,
     )
+    assert "NVIDIA driver" in result.stdout + result.stderr

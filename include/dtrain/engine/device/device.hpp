@@ -9,11 +9,8 @@
 
 namespace dtrain::engine {
 
-/// The GPUs that this worker can use; 0 in a build without CUDA.
+/// The GPUs that this worker can use.
 int gpu_count();
-
-/// Whether this is a build without CUDA on a host that has NVIDIA's driver.
-bool wastes_gpus();
 
 /// GPU `local_rank`, or the CPU if `gpus` is 0. Throws UsageError if there are too few.
 at::Device device_for(int local_rank, int gpus);

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 
 #include <c10/core/Device.h>
 #include <c10/util/intrusive_ptr.h>
@@ -21,6 +23,8 @@ class GpuRuntime {
 
   virtual c10::DeviceType type() const = 0;
   virtual int count() const = 0;
+  /// What is wrong if `count` is 0 for another reason than that no GPU is visible, such as an old driver.
+  virtual std::optional<std::string> problem() const { return std::nullopt; }
 
   /// Records the kernels that `work` launches on this thread's stream without running them, and returns a
   /// function that launches them all.
@@ -34,7 +38,13 @@ class GpuRuntime {
                                                     int size, c10::Device device) const = 0;
 };
 
-/// CUDA's, or null in a build without it. A program may put another here before it reads a job.
+/// CUDA's, or null where it cannot be loaded. A program may put another here before it reads a job.
 std::unique_ptr<const GpuRuntime>& gpu_runtime();
+
+/// Why no GPU can be used although the host has NVIDIA's driver, and the remedy.
+std::optional<std::string> why_no_gpu();
+
+/// The one entry of libdtrain_cuda.so. The caller owns the result.
+extern "C" const GpuRuntime* dtrain_make_cuda();
 
 }  // namespace dtrain::engine

@@ -103,6 +103,8 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {kTimedOut, "Error: Socket Timeout"},
     {kTimedOut, "Watchdog caught collective operation timeout"},
     {kTimedOut, "timed out in blocking wait"},
+    {kTimedOut, "NCCL operation timed out"},
+    {kTimedOut, "Aborting process on rank * due to timeout"},
     {kTimedOut, "Received a dump signal due to a collective timeout from"},
     {kTimedOut, "Observed flight recorder dump signal from another rank"},
     {kTimedOut, "is setting up NCCL communicator and retr"},
