@@ -34,10 +34,10 @@ target_include_directories(fake_nvml SYSTEM PRIVATE ${NVML_INCLUDE_DIR})
 set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY fake-nvml)
 
 foreach(folder common launcher/os launcher/store launcher/report launcher/rendezvous launcher/output
-               launcher/cluster launcher/state launcher/monitoring fuzz)
+               launcher/cluster launcher/state launcher/monitoring launcher/sweep fuzz)
   add_subdirectory(${folder})
 endforeach()
-foreach(folder launcher store diagnosis elastic cluster formats manual state monitoring)
+foreach(folder launcher store diagnosis elastic cluster formats manual state monitoring sweep)
   dtrain_end_to_end_tests(${folder})
 endforeach()
 

@@ -91,4 +91,12 @@ void add_predict(CLI::App& app) {
   command->callback([flags] { become_engine(flags->for_engine("--predict")); });
 }
 
+void add_import(CLI::App& app) {
+  const auto flags = std::make_shared<Flags>();
+  CLI::App* command = app.add_subcommand("import", "Print a job file for another trainer's configuration");
+  command->add_option("format", "Whose it is")->required()->check(CLI::IsMember({"torchdistill"}));
+  command->add_option("configuration", flags->words, "Its YAML file")->required()->expected(1);
+  command->callback([flags] { become_engine(flags->for_engine("--import-torchdistill")); });
+}
+
 }  // namespace dtrain::cli

@@ -4,6 +4,7 @@
 #include "dtrain/launcher/cluster/ssh.hpp"
 #include "dtrain/launcher/options/attachment.hpp"
 #include "dtrain/launcher/options/flags.hpp"
+#include "dtrain/launcher/translate/translate.hpp"
 
 namespace dtrain::cli {
 namespace {
@@ -21,31 +22,33 @@ constexpr const char* kExamples = R"(Examples:
 Flags may be spelled with underscores, and PET_NAME gives a default to each of torchrun's.
 )";
 
-std::string help() {
-  CLI::App app(
-      "Runs a script or a job file on several workers. `--nproc-per-node gpu` starts one for each GPU.",
-      "dtrain launch");
+constexpr const char* kSummary =
+    "Runs a script or a job file on several workers. `--nproc-per-node gpu` starts one for each GPU.";
+
+}  // namespace
+
+std::string help_for(const char* summary, const char* usage, std::span<const options::Flag> flags) {
+  CLI::App app(summary);
   app.set_help_flag();
-  app.usage(kUsage);
+  app.usage(usage);
   app.get_formatter()->column_width(42);
   app.get_formatter()->right_column_width(76);
-  for (const options::Flag& flag : options::launch_flags()) {
+  for (const options::Flag& flag : flags) {
+    if (flag.group.empty()) continue;
     const std::string names =
         flag.letter != 0 ? fmt::format("-{},--{}", flag.letter, flag.name) : fmt::format("--{}", flag.name);
     CLI::Option* option =
         flag.value.empty() ? app.add_flag(names) : app.add_option(names)->type_name(std::string(flag.value));
     option->description(std::string(flag.help))->group(std::string(flag.group));
   }
-  return fmt::format("{}\n{}", app.help(), kExamples);
+  return app.help() + "\n";
 }
-
-}  // namespace
 
 int launch(std::span<const std::string> words) {
   options::CommandLine line(words, os::current_environment());
   if (line.has("help") || line.has("print-completion")) {
     fmt::print("{}", line.has("help")
-                         ? help()
+                         ? help_for(kSummary, kUsage, options::launch_flags()) + kExamples
                          : options::completion_script(line.text("print-completion"), command_names()));
     return 0;
   }
@@ -57,7 +60,8 @@ int launch(std::span<const std::string> words) {
     }
     if (const std::optional<int> exit_code = detach()) return *exit_code;
   }
-  const os::Environment environment = os::current_environment();
+  os::Environment environment = os::current_environment();
+  translate::apply(line, environment);
   if (const auto hosts = cluster::read_hosts(line); !hosts.empty()) {
     return cluster::launch_over_ssh(line, hosts, environment);
   }

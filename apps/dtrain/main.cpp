@@ -9,6 +9,7 @@
 #include "dtrain/launcher/options/engine.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/pipe.hpp"
+#include "dtrain/launcher/sweep/sweep.hpp"
 
 namespace dtrain::cli {
 namespace {
@@ -23,8 +24,9 @@ std::string version() {
 
 void add_commands(CLI::App& app) {
   app.add_subcommand("launch", "Run a script or a job file on several workers; takes torchrun's flags");
+  app.add_subcommand("sweep", "Search for the best settings of a job file or a script");
   for (const auto add : {add_inspect, add_status, add_top, add_profile, add_runs, add_logs, add_wait,
-                         add_stop, add_check, add_eval, add_predict, add_store, add_doctor}) {
+                         add_stop, add_check, add_eval, add_predict, add_import, add_store, add_doctor}) {
     add(app);
   }
 }
@@ -81,6 +83,13 @@ int main(int argc, char** argv) {
     }
     if (argc > 1 && std::string_view(argv[1]) == "launch") {
       return cli::launch(std::vector<std::string>(argv + 2, argv + argc));
+    }
+    if (argc > 1 && std::string_view(argv[1]) == "sweep") {
+      return cli::run_sweep(std::vector<std::string>(argv + 2, argv + argc));
+    }
+    if (argc == 2 && std::string_view(argv[1]) == sweep::kDescribeCommand) {
+      fmt::print("{}\n", sweep::describe_node(os::current_environment()));
+      return 0;
     }
     if (argc == 2 && std::string_view(argv[1]) == health::kReaderCommand) {
       health::print_readings();

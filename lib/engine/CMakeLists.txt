@@ -29,6 +29,7 @@ target_precompile_headers(dtrain_torch_headers PRIVATE
   <ATen/ATen.h> <torch/nn/module.h> <torch/csrc/autograd/custom_function.h> <fmt/ranges.h> <filesystem> <future>)
 
 add_subdirectory(config)
+add_subdirectory(torchdistill)
 foreach(module core device kernels collectives data models losses parallel optim checkpoint logs train inference worker)
   add_subdirectory(${module})
   dtrain_uses_torch(dtrain_${module})

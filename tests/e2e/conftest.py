@@ -16,7 +16,8 @@ def quicker_python(tmp_path_factory):
     (folder / "quick.pth").write_text(
         "import atexit, gc; gc.set_threshold(200_000); atexit.register(gc.freeze)\n"
     )
-    Sandbox.variables = {"PYTHONUSERBASE": str(base)}
+    # OpenMP's idle threads would spin on the cores that other tests' workers wait for.
+    Sandbox.variables = {"PYTHONUSERBASE": str(base), "GOMP_SPINCOUNT": "1000"}
 
 
 @pytest.fixture

@@ -34,6 +34,9 @@ inline constexpr const char* kPythonVariable = "DTRAIN_PYTHON";
 /// For scripts: the folder that has the engine, if there is one.
 inline constexpr const char* kEngineVariable = "DTRAIN_ENGINE";
 
+/// In a sweep's trial: the folder that is its own.
+inline constexpr const char* kTrialVariable = "DTRAIN_TRIAL";
+
 /// How to get a sample from this worker. Sent first, and again when it changes.
 struct Hello {
   static constexpr auto kType = "hello";
@@ -74,6 +77,14 @@ struct Progress {
 
   /// Those and the loss.
   std::map<std::string, std::optional<double>> numbers() const;
+};
+
+/// For a sweep, which must miss none: each call of dtrain.log, and each row of the engine's log.
+struct Scores {
+  static constexpr auto kType = "scores";
+  int64_t step = 0;
+  int64_t total_steps = 0;                              ///< 0 if it is not known.
+  std::map<std::string, std::optional<double>> values;  ///< Nothing if not finite.
 };
 
 struct SampledStep {
@@ -241,8 +252,8 @@ struct Start {
   std::vector<std::string> environment;  ///< NAME=value entries to set.
 };
 
-using Up = std::variant<Hello, Exception, Progress, Figures, Profile, Waiting, Active, Sample, Interpreter,
-                        Importing, Imported, Stepped, SpareLimit, ColdStart, SpareReady, Halted>;
+using Up = std::variant<Hello, Exception, Progress, Scores, Figures, Profile, Waiting, Active, Sample,
+                        Interpreter, Importing, Imported, Stepped, SpareLimit, ColdStart, SpareReady, Halted>;
 using Down = std::variant<SampleRequest, Measure, ProfileRequest, Halt, Abandon, Preload, Start>;
 
 /// One line, with its newline.
@@ -258,6 +269,8 @@ void to_json(nlohmann::json& json, const Exception& exception);
 void from_json(const nlohmann::json& json, Exception& exception);
 void to_json(nlohmann::json& json, const Progress& progress);
 void from_json(const nlohmann::json& json, Progress& progress);
+void to_json(nlohmann::json& json, const Scores& scores);
+void from_json(const nlohmann::json& json, Scores& scores);
 void to_json(nlohmann::json& json, const Sample& sample);
 void from_json(const nlohmann::json& json, Sample& sample);
 void to_json(nlohmann::json& json, const Profile& profile);

@@ -35,6 +35,17 @@ inline std::string to_lower(std::string_view text) {
   return result;
 }
 
+/// One word for a POSIX shell.
+inline std::string shell_quoted(std::string_view text) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || std::string_view("_-+=.,/:@").contains(static_cast<char>(letter));
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  std::string quoted = "'";
+  for (const char letter : text) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return quoted + "'";
+}
+
 /// The text on either side of the first separator, or nothing if there is none.
 inline std::optional<std::pair<std::string_view, std::string_view>> split_once(std::string_view text,
                                                                                char separator) {

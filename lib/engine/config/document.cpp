@@ -24,7 +24,8 @@ constexpr size_t kMaxDepth = 64;
 /// Builds the tree from the parser's events. Aliases are copied, so every value counts against the limits.
 class TreeBuilder : public YAML::EventHandler {
  public:
-  explicit TreeBuilder(const std::string& source) : source_(source) {}
+  TreeBuilder(const std::string& source, Dialect dialect)
+      : source_(source), is_foreign_(dialect == Dialect::kForeign) {}
 
   Node take() {
     for (Node& entry : root_.children) entry.aliased = aliased_keys_.contains(entry.key);
@@ -43,9 +44,13 @@ class TreeBuilder : public YAML::EventHandler {
 
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
-    check_tag(tag, mark);
     const bool quoted = tag == "!" || tag.ends_with(":str");
-    add({.kind = Node::Kind::kScalar, .text = value, .line = mark.line + 1, .quoted = quoted}, anchor);
+    add({.kind = Node::Kind::kScalar,
+         .text = value,
+         .tag = kept_tag(tag, mark),
+         .line = mark.line + 1,
+         .quoted = quoted},
+        anchor);
   }
 
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
@@ -58,15 +63,13 @@ class TreeBuilder : public YAML::EventHandler {
 
   void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                        YAML::EmitterStyle::value) override {
-    if (tag != "!join") check_tag(tag, mark);
-    open(Node::Kind::kList, mark, anchor).join = tag == "!join";
+    open(Node::Kind::kList, mark, anchor).tag = tag == "!join" ? tag : kept_tag(tag, mark);
   }
   void OnSequenceEnd() override { close(); }
 
   void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                   YAML::EmitterStyle::value) override {
-    check_tag(tag, mark);
-    open(Node::Kind::kMap, mark, anchor);
+    open(Node::Kind::kMap, mark, anchor).tag = kept_tag(tag, mark);
   }
   void OnMapEnd() override { close(); }
 
@@ -74,7 +77,6 @@ class TreeBuilder : public YAML::EventHandler {
   struct Open {
     Node node;  ///< A map's children alternate between keys and values until it closes.
     YAML::anchor_t anchor;
-    bool join = false;
   };
   struct Anchor {
     Node node;
@@ -85,9 +87,10 @@ class TreeBuilder : public YAML::EventHandler {
     throw UsageError("{}:{}: {}", source_, line, reason);
   }
 
-  void check_tag(const std::string& tag, const YAML::Mark& mark) const {
+  std::string kept_tag(const std::string& tag, const YAML::Mark& mark) const {
     static const std::set<std::string> kStandard = {"str", "int", "float", "bool", "seq", "map"};
-    if (tag.size() <= 1 || (tag[0] != '!' && kStandard.contains(tag.substr(tag.rfind(':') + 1)))) return;
+    if (tag.size() <= 1 || (tag[0] != '!' && kStandard.contains(tag.substr(tag.rfind(':') + 1)))) return "";
+    if (is_foreign_) return tag;
     refuse(mark.line + 1, fmt::format("unknown tag {}; the only tag is !join, before a list", tag));
   }
 
@@ -106,16 +109,21 @@ class TreeBuilder : public YAML::EventHandler {
     for (const Node& child : copied.children) count(child, depth + 1, line);
   }
 
-  Open& open(Node::Kind kind, const YAML::Mark& mark, YAML::anchor_t anchor) {
+  Node& open(Node::Kind kind, const YAML::Mark& mark, YAML::anchor_t anchor) {
     charge(0, open_.size(), mark.line + 1);
-    return open_.emplace_back(Open{.node = {.kind = kind, .line = mark.line + 1}, .anchor = anchor});
+    return open_.emplace_back(Open{.node = {.kind = kind, .line = mark.line + 1}, .anchor = anchor}).node;
   }
 
   void close() {
     Open done = std::move(open_.back());
     open_.pop_back();
     if (done.node.kind == Node::Kind::kMap) pair_up(done.node);
-    add(done.join ? joined(done.node) : std::move(done.node), done.anchor);
+    const auto is_plain = [](const Node& part) {
+      return part.kind == Node::Kind::kScalar && part.tag.empty();
+    };
+    const bool joins =
+        done.node.tag == "!join" && (!is_foreign_ || std::ranges::all_of(done.node.children, is_plain));
+    add(joins ? joined(done.node) : std::move(done.node), done.anchor);
   }
 
   void add(Node node, YAML::anchor_t anchor) {
@@ -156,6 +164,8 @@ class TreeBuilder : public YAML::EventHandler {
         collect_merged(std::move(value), merged);
       } else if (keys.insert(key.text).second) {
         map.children.push_back(std::move(value));
+      } else if (is_foreign_) {
+        *std::ranges::find(map.children, key.text, &Node::key) = std::move(value);
       } else {
         refuse(key.line, fmt::format("the key {} appears twice; keep one", key.text));
       }
@@ -176,6 +186,7 @@ class TreeBuilder : public YAML::EventHandler {
   }
 
   const std::string& source_;
+  bool is_foreign_;
   std::vector<Open> open_;
   std::map<YAML::anchor_t, Anchor> anchors_;
   std::set<std::string> aliased_keys_;
@@ -255,13 +266,13 @@ bool Node::uses_python() const {
   return (key == "type" && is_python_type(text)) || std::ranges::any_of(children, &Node::uses_python);
 }
 
-Node parse_document(std::string_view text, const std::string& source) {
+Node parse_document(std::string_view text, const std::string& source, Dialect dialect) {
   std::string lines = nlohmann::json::accept(text) ? join_surrogates(text) : std::string(text);
   if (!text.contains("\n")) std::ranges::replace(lines, '\r', '\n');  // YAML allows it; the parser does not.
   try {
     std::istringstream stream(lines);
     YAML::Parser parser(stream);
-    TreeBuilder builder(source);
+    TreeBuilder builder(source, dialect);
     while (parser.HandleNextDocument(builder)) {
     }
     return builder.take();

@@ -98,6 +98,10 @@ bool Options::is_null(const std::string& key) const {
   return !has(key) && node_ != nullptr && node_->find(key) != nullptr;
 }
 
+bool Options::is_list(const std::string& key) const {
+  return has(key) && ask(key, false)->kind == Node::Kind::kList;
+}
+
 std::string Options::peek(const std::string& key) const { return has(key) ? ask(key, false)->text : ""; }
 
 std::optional<std::string> Options::to_text(const std::string& key, const Node& node) const {

@@ -1,6 +1,6 @@
 dtrain_module(core
-  SOURCES bytes.cpp checksum_cache.cpp evaluation.cpp fingerprint.cpp foreign_files.cpp pieces.cpp spill.cpp
-          tree.cpp
+  SOURCES bytes.cpp checksum_cache.cpp evaluation.cpp fingerprint.cpp foreign_files.cpp pickle.cpp pieces.cpp
+          spill.cpp tree.cpp
   USES common
   PUBLIC LibTorch::cpu
   PRIVATE ZLIB::ZLIB)

@@ -14,7 +14,7 @@ struct Signature {
   size_t offset = 0;
 };
 
-constexpr std::string_view kPickle = "a Python pickle, which dtrain never loads";
+constexpr std::string_view kPickle = "a Python pickle";
 constexpr auto kSignatures = std::to_array<Signature>({
     {"version https://git-lfs", "a Git LFS pointer", "fetch the file itself with git lfs pull"},
     {"<!", "a web page", "download the file again"},

@@ -6,6 +6,7 @@
 #include "array_file.hpp"
 #include "data_file.hpp"
 #include "dtrain/engine/core/foreign_files.hpp"
+#include "dtrain/engine/core/pickle.hpp"
 #include "dtrain/engine/core/raw_tensor.hpp"
 #include "dtrain/engine/data/inputs.hpp"
 #include "readers.hpp"
@@ -14,6 +15,8 @@ namespace dtrain::engine {
 namespace {
 
 using Path = std::filesystem::path;
+
+constexpr int64_t kCifarPixels = 3 * 32 * 32;
 
 /// The inputs or the targets. A large array stays in its file, and each sample is converted as it is read.
 class Column {
@@ -204,13 +207,36 @@ class NumpyForm {
   Column::Meaning input_bytes_;
 };
 
+/// A file of CIFAR's Python version, as the records of its binary one.
+Tensor unpickle_cifar(const DataFile& source, const std::string& labels, int64_t record) try {
+  std::string_view bytes = source.bytes().view;
+  const Pickle pickle(bytes);
+  const std::string key = labels == "cifar10" ? "labels" : labels + "_labels";
+  const Pickle::Value* pixels = pickle.root().find("data");
+  const Pickle::Value* classes = pickle.root().find(key);
+  if (pixels == nullptr || classes == nullptr) {
+    throw Error("it lacks `data` or `{}`. For CIFAR-100, set labels to coarse or fine", key);
+  }
+  const Tensor images = whole_numbers_in(*pixels);
+  const Tensor numbers = whole_numbers_in(*classes).reshape({-1, 1});
+  if (images.scalar_type() != at::kByte || images.numel() != numbers.size(0) * kCifarPixels ||
+      !numbers.to(at::kByte).to(numbers.dtype()).equal(numbers)) {
+    throw Error("it does not have {} bytes and a label below 256 for each image", kCifarPixels);
+  }
+  return at::cat({numbers.to(at::kByte).expand({-1, record - kCifarPixels}), images.view({-1, kCifarPixels})},
+                 1);
+} catch (const Error& error) {
+  throw UsageError("cannot read {} as CIFAR: {}", source.path().native(), error.what());
+}
+
 Tensor read_cifar_records(const DataFile& source, const std::string& labels, int64_t record) {
   const Path& path = source.path();
   const Bytes& file = source.bytes();
+  if (is_pickle(file.view)) return unpickle_cifar(source, labels, record);  // No label is that large.
   if (!file.view.empty() && file.view.size() % record == 0) {
     return tensor_over(file, 0, {std::ssize(file.view) / record, record}, at::kByte);
   }
-  refuse_foreign_file(path, file.view, "download CIFAR's binary version, whose files end in .bin");
+  refuse_foreign_file(path, file.view, "name the files of CIFAR's binary or Python version");
   throw UsageError("{} is not whole records of {} bytes: it is truncated, or labels should be {}",
                    path.native(), record, labels == "cifar10" ? "coarse or fine, for CIFAR-100" : "cifar10");
 }
@@ -231,9 +257,8 @@ std::shared_ptr<Dataset> read_idx(const Options& options) {
 }
 
 std::shared_ptr<Dataset> read_cifar(const Options& options) {
-  constexpr int64_t kPixels = 3 * 32 * 32;
   const std::string labels = options.choice("labels", "cifar10", {"cifar10", "coarse", "fine"});
-  const int64_t record = kPixels + (labels == "cifar10" ? 1 : 2);
+  const int64_t record = kCifarPixels + (labels == "cifar10" ? 1 : 2);
   Sources sources;
   std::vector<Tensor> parts;
   for (const Path& path : options.paths("files")) {
@@ -242,8 +267,9 @@ std::shared_ptr<Dataset> read_cifar(const Options& options) {
   if (parts.empty()) return nullptr;
   const Tensor records = parts.size() == 1 ? parts[0] : at::cat(parts);
   return std::make_shared<Arrays>(
-      StoredArray{records.slice(1, record - kPixels).unflatten(1, {3, 32, 32})}, Column::Meaning::kFractions,
-      labels_in({records.select(1, labels == "fine" ? 1 : 0)}), std::move(sources));
+      StoredArray{records.slice(1, record - kCifarPixels).unflatten(1, {3, 32, 32})},
+      Column::Meaning::kFractions, labels_in({records.select(1, labels == "fine" ? 1 : 0)}),
+      std::move(sources));
 }
 
 std::shared_ptr<Dataset> read_numpy(const Options& options) {

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/randperm.h>
 
 #include "dtrain/engine/core/bytes.hpp"
 #include "readers.hpp"
@@ -15,8 +19,29 @@ void read_transforms(const Options& options, Split& split) {
   }
 }
 
+/// Keeps the samples that torch.utils.data.random_split gives one part, with a generator of that seed.
+void take_part(const Options& options, Split& split) {
+  const std::vector<double> lengths = options.numbers("lengths", kPositive, /*required=*/true);
+  const int64_t part = options.integer("part", kRequired, {0, static_cast<double>(lengths.size()) - 1});
+  const int64_t seed = options.integer("seed", 0, {0, 1e15});
+  if (!options.sound() || split.size == 0) return;
+  const double total = std::ranges::fold_left(lengths, 0.0, std::plus());
+  const auto size = static_cast<double>(split.size);
+  int64_t first = 0;
+  int64_t count = 0;
+  for (const double length : lengths | std::views::take(part + 1)) {
+    first += std::exchange(count, static_cast<int64_t>(total == size ? length : length / total * size));
+  }
+  if (part + 1 == std::ssize(lengths)) count = split.size - first;
+  if (count == 0) return options.refuse("lengths", "they leave this part empty");
+  const Tensor order = at::randperm(split.size, at::detail::createCPUGenerator(seed), at::kLong);
+  split.index = listed_order({std::from_range, std::span(order.const_data_ptr<int64_t>() + first, count)});
+  split.size = count;
+}
+
 void read_samples(const Options& options, Split& split) {
   const size_t mistakes = options.mistakes();
+  const bool is_split = options.has("random_split");
   split.dataset = datasets().make(options);
   if (!split.dataset || options.mistakes() > mistakes) return;
   if (split.dataset->size() < 1) options.refuse("", "the data set is empty");
@@ -26,6 +51,7 @@ void read_samples(const Options& options, Split& split) {
     }
     split.size = split.dataset->size();
   });
+  if (is_split) take_part(options.section("random_split"), split);
 }
 
 /// Moves a seeded share of the training samples to `held`.
@@ -45,6 +71,7 @@ void hold_out(const Options& options, Split& train, Split& held) {
     std::sort(order.begin() + count, order.end());
     held.index = listed_order(std::move(order));
   }
+  held.index = [base = train.index, places = held.index](int64_t position) { return base(places(position)); };
   held.dataset = train.dataset;
   held.size = count;
   train.index = [all = held.index, count](int64_t position) { return all(count + position); };

@@ -111,7 +111,17 @@ void Objective::add_own_loss(const Options& options) {
 
 Objective::Source Objective::read_source(const Options& options, const std::string& key,
                                          const std::string& fallback) const {
-  const std::string text = options.text(key, fallback);
+  if (!options.is_list(key)) return find_source(options, key, options.text(key, fallback));
+  Source list;
+  for (const std::string& text : options.texts(key)) list.items.push_back(find_source(options, key, text));
+  list.path = fmt::format("[{}]", fmt::join(list.items | std::views::transform(&Source::path), ", "));
+  list.root = list.path;
+  if (list.items.empty()) options.refuse(key, "the list is empty");
+  return list;
+}
+
+Objective::Source Objective::find_source(const Options& options, const std::string& key,
+                                         const std::string& text) const {
   const std::string path = text.substr(0, text.find('/'));
   Source source{.path = path, .root = path.substr(0, path.find('.'))};
   for (const std::string_view part : split(text, '/') | std::views::drop(1)) source.keys.emplace_back(part);
@@ -136,9 +146,18 @@ Objective::Source Objective::read_source(const Options& options, const std::stri
   return source;
 }
 
+std::vector<const Objective::Source*> Objective::sources_of(const Term& term) {
+  std::vector<const Source*> sources;
+  for (const Source* source : {&term.input, &term.target}) {
+    if (source->items.empty()) sources.push_back(source);
+    for (const Source& item : source->items) sources.push_back(&item);
+  }
+  return sources;
+}
+
 bool Objective::uses(std::string_view root) const {
   return std::ranges::any_of(
-      terms_, [&](const Term& term) { return term.input.root == root || term.target.root == root; });
+      terms_, [&](const Term& term) { return std::ranges::contains(sources_of(term), root, &Source::root); });
 }
 
 bool Objective::uses_teacher() const {
@@ -248,7 +267,7 @@ Objective::Values Objective::data_of(const Batch& batch) {
 /// A tap holds only its module's latest call, and the teacher may be called three times.
 void Objective::keep_taps(const std::string& root, Values& values) const {
   for (const Term& term : terms_) {
-    for (const Source* source : {&term.input, &term.target}) {
+    for (const Source* source : sources_of(term)) {
       if (source->tap == nullptr || source->root != root) continue;
       const Tree& tapped = source->path.ends_with(kInputSuffix) ? source->tap->input : source->tap->output;
       if (tapped.is_tensor() && !tapped.tensor().defined()) {
@@ -296,6 +315,10 @@ Objective::Result Objective::operator()(const Batch& batch, at::ScalarType preci
 }
 
 Tree Objective::fetch(const Source& source, const Values& values) {
+  if (!source.items.empty()) {
+    const auto fetch_item = [&](const Source& item) { return fetch(item, values); };
+    return Tree::List(std::from_range, source.items | std::views::transform(fetch_item));
+  }
   const Tree* part = &values.at(source.path);
   for (const std::string& key : source.keys) part = &part_of(*part, key);
   if (source.has_class_axis) return labels_of(part->tensor());

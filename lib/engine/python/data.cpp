@@ -83,7 +83,7 @@ class PythonPipeline : public Pipeline {
 
 std::shared_ptr<Dataset> read_dataset(const Options& options) {
   return std::make_shared<PythonDataset>(
-      Object::build("dataset", options, {"collate", "drop_last", "shuffle", "transforms"}));
+      Object::build("dataset", options, {"collate", "drop_last", "random_split", "shuffle", "transforms"}));
 }
 
 std::shared_ptr<Transform> read_transform(const Options& options) {

@@ -207,6 +207,14 @@ void Loop::log(const Row& row) {
   if (rows.size() == kRowsKept) rows.erase(rows.begin());
   rows.push_back(row);
   recorder_.log(row);
+  if (group_.rank() != 0) return;
+  channel::Scores scores{row.step, job_.steps()};
+  if (row.eval) {
+    scores.values.insert_range(row.eval->metrics);
+  } else {
+    scores.values["train_loss"] = row.loss;
+  }
+  supervisor_.report_scores(scores);
 }
 
 Row Loop::row_now() const {

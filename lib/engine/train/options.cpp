@@ -17,7 +17,7 @@ bool read_device(const Options& options) {
   if (gpu_count() > 0) return true;
   const std::optional<std::string> problem = why_no_gpu();
   if (device == "cuda") {
-    options.refuse("device", problem.value_or("this worker sees no GPU"));
+    options.refuse("device", problem.value_or("there is no GPU that this worker sees"));
   } else if (problem) {
     options.note("device", "is the CPU, since this host's GPUs cannot be used: " + *problem);
   }

@@ -4,6 +4,7 @@
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/checkpoint/checkpoints.hpp"
 #include "dtrain/engine/checkpoint/shards.hpp"
+#include "dtrain/engine/checkpoint/torch_file.hpp"
 #include "dtrain/engine/core/foreign_files.hpp"
 #include "dtrain/engine/device/device.hpp"
 #include "dtrain/engine/train/agreement.hpp"
@@ -15,15 +16,15 @@ constexpr const char* kClassesKey = "classes";
 constexpr const char* kClassAxisKey = "class_axis";
 
 TensorFile parse(const std::filesystem::path& path, const Bytes& bytes) try {
+  if (is_torch_file(bytes.view)) return parse_torch_file(bytes);
   TensorFile file = TensorFile::parse(bytes);
   if (file.metadata.contains(kCheckpointFormatKey) && !seal_is_intact(bytes.view)) {
     throw Error("it is damaged: its checksum does not match");
   }
   return file;
 } catch (const Error& error) {
-  refuse_foreign_file(path, bytes.view,
-                      "dtrain reads safetensors. Convert a state dict in Python: safetensors.torch.save_file("
-                      "torch.load(OLD, weights_only=True), NEW)");
+  if (!is_torch_file(bytes.view))
+    refuse_foreign_file(path, bytes.view, "dtrain reads safetensors, and what torch.save writes");
   throw UsageError("cannot load {}: {}", path.native(), error.what());
 }
 
@@ -73,7 +74,10 @@ std::shared_ptr<Model> build_model(const Options& options, int64_t seed) {
 
 bool has_weights(const Options& options) {
   if (!is_python_type(options.peek("type"))) return options.has("weights");
-  return to_lower(options.peek("weights")).ends_with(".safetensors");
+  constexpr std::array kEndings{".safetensors", ".pt", ".pth", ".ckpt", ".bin"};
+  return std::ranges::any_of(kEndings, [file = to_lower(options.peek("weights"))](const char* ending) {
+    return file.ends_with(ending);
+  });
 }
 
 std::string load_teacher(const Options& options, const std::shared_ptr<Model>& teacher) {

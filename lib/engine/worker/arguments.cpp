@@ -9,9 +9,9 @@ namespace dtrain::engine {
 
 Arguments Arguments::parse(std::span<const std::string> words) {
   using enum Command;
-  static const std::map<std::string, Command> kCommands = {{"--check", kCheck},     {"--eval", kEval},
-                                                           {"--predict", kPredict}, {"--help", kHelp},
-                                                           {"-h", kHelp},           {"--version", kVersion}};
+  static const std::map<std::string, Command> kCommands = {
+      {"--check", kCheck}, {"--eval", kEval}, {"--predict", kPredict}, {"--import-torchdistill", kImport},
+      {"--help", kHelp},   {"-h", kHelp},     {"--version", kVersion}};
   Arguments arguments;
   for (const std::string& word : words) {
     if (kCommands.contains(word)) arguments.command = kCommands.at(word);

@@ -26,6 +26,7 @@ class LauncherChannel : public Supervisor {
   void begin_training(bool on_gpu) override;
   void enter(const char* phase) override { meter_.enter(phase); }
   void report_progress(const channel::Progress& progress) override;
+  void report_scores(const channel::Scores& scores) override { send(scores); }
 
   /// From now on SIGTERM and SIGINT only set stop_signal().
   void announce(bool regroups);

@@ -8,6 +8,7 @@
 #include "dtrain/common/environment.hpp"
 #include "dtrain/common/text.hpp"
 #include "dtrain/engine/inference/inference.hpp"
+#include "dtrain/engine/torchdistill/import.hpp"
 #include "dtrain/engine/train/training.hpp"
 #include "launch_memory.hpp"
 #include "participation.hpp"
@@ -26,7 +27,7 @@ int reporting(LauncherChannel& launcher, const std::function<int()>& work) try {
 }
 
 JobSource source_of(const Arguments& arguments) {
-  if (arguments.job.empty()) return {};
+  if (arguments.job.empty() || arguments.command == Arguments::Command::kImport) return {};
   return arguments.command == Arguments::Command::kTrain
              ? launched_source(arguments.job, arguments.overrides)
              : JobSource::read(arguments.job, arguments.overrides);
@@ -38,6 +39,17 @@ int train(const JobSource& source, LauncherChannel& launcher) {
   Participant participant(job, launcher, /*may_regroup=*/true);
   if (variable(channel::kSpareVariable) == "1" && !participant.wait_as_spare()) return stopped_status();
   return reporting(launcher, [&] { return participant.train(); });
+}
+
+int import_torchdistill(const std::filesystem::path& file) {
+  const auto imported = torchdistill::import_configuration(JobSource::read(file, {}).text, file);
+  fmt::print("{}", imported.job);
+  if (imported.gaps.empty()) return 0;
+  fmt::print(stderr,
+             "dtrain: these could not be carried over. The job lists them as not_imported, and runs once "
+             "that is gone:\n  {}\n",
+             fmt::join(imported.gaps, "\n  "));
+  return 1;
 }
 
 int run(const Arguments& arguments, const JobSource& source, LauncherChannel& launcher) {
@@ -63,6 +75,8 @@ int run(const Arguments& arguments, const JobSource& source, LauncherChannel& la
         fmt::print(stderr, "Note: {}\n", note);
       }
       break;
+    case Arguments::Command::kImport:
+      return import_torchdistill(arguments.job);
     case Arguments::Command::kHelp:
       fmt::print("{}\n", kUsage);
       break;

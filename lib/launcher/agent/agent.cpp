@@ -221,6 +221,8 @@ void Agent::on_crew_change() {
 void Agent::on_worker_message(Worker& worker, const channel::Up& message) {
   if (participant_.node().start() == nullptr) return;
   if (const auto* figures = std::get_if<channel::Figures>(&message)) tracker_.add(worker, *figures);
+  const auto* scores = std::get_if<channel::Scores>(&message);
+  if (scores != nullptr && worker.rank() == 0) handlers_.on_scores(attempt(), *scores);
   if (crew_.stopping()) return;
   std::visit(
       Overloaded{

@@ -66,6 +66,12 @@ os::Environment attempt_variables(const options::Settings& settings, const rende
       {"DTRAIN_JOB", start.launch},
   };
   if (settings.virtual_local_rank) variables["CUDA_VISIBLE_DEVICES"] = settings.slots[local_rank].gpu;
+  if (settings.plain_process && start.world_size == 1) variables.erase("LOCAL_RANK");
+  if (settings.deepspeed_variables) {
+    variables.insert({{"LOCAL_SIZE", to_string(settings.workers())},
+                      {"CROSS_RANK", variables["GROUP_RANK"]},
+                      {"CROSS_SIZE", variables["GROUP_WORLD_SIZE"]}});
+  }
   if (!route.interface.empty() && !settings.environment.contains("GLOO_SOCKET_IFNAME")) {
     variables["GLOO_SOCKET_IFNAME"] = route.interface;
   }

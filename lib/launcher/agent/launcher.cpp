@@ -54,6 +54,7 @@ class Launcher {
                        .on_attempt = [this](const report::Attempt& attempt) { on_attempt(attempt); },
                        .on_long_wait = [this](const auto& wait) { tell_as(0, events_->long_wait(wait)); },
                        .on_stragglers = [this](const auto& fresh) { tell_as(0, events_->stragglers(fresh)); },
+                       .on_scores = [this](int attempt, const auto& scores) { pass_up({attempt, scores}); },
                        .on_standing_by = [this] { tell_of_start(); },
                        .on_finished = [this](const rendezvous::Verdict& verdict) { finish(verdict); }});
     if (!recorder_->run()) return;
@@ -114,6 +115,11 @@ class Launcher {
       status.id = id;
       console_.err().write(this, std::string(attachment::kStatusMark) + encode(status));
     });
+  }
+
+  void pass_up(const attachment::AttemptScores& scores) {
+    if (!orders_ || !settings_.environment.contains(channel::kTrialVariable)) return;
+    console_.err().write(this, std::string(attachment::kScoresMark) + encode(scores));
   }
 
   void on_attempt(const report::Attempt& attempt) {

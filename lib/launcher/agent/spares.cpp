@@ -23,7 +23,7 @@ constexpr double kLongestStartSeconds = 60;
 constexpr double kNotableSeconds = 0.1;
 
 /// That of a Python spare, and the least that the engine's is taken to need.
-constexpr uint64_t kBytesPerSpare = uint64_t{300} << 20;
+constexpr uint64_t kBytesPerSpare = uint64_t{400} << 20;
 /// Memory is looked at again before a job that takes it at this rate could have used up the reserve.
 constexpr double kFastestBytesPerSecond = 4e9;
 constexpr double kShortestWatchSeconds = 0.02;

@@ -1,8 +1,9 @@
 #include "dtrain/launcher/cluster/hosts.hpp"
 
 #include <map>
+#include <ranges>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
@@ -30,12 +31,21 @@ Host make_host(std::string_view name, std::optional<std::string_view> slots, std
   return host;
 }
 
-/// `name` or `name:slots`.
+/// `name`, `name:slots` or `name:slots/gpu/gpu`.
 Host parse_entry(std::string_view entry, std::string_view where) {
   const size_t colon = entry.rfind(':');
   const bool has_slots = entry.starts_with('[') ? !entry.ends_with(']') : std::ranges::count(entry, ':') == 1;
   if (!has_slots || colon == std::string_view::npos) return make_host(entry, std::nullopt, where);
-  return make_host(entry.substr(0, colon), entry.substr(colon + 1), where);
+  const std::string_view rest = entry.substr(colon + 1);
+  Host host = make_host(entry.substr(0, colon), rest.substr(0, rest.find('/')), where);
+  for (const std::string_view gpu : split(rest, '/') | std::views::drop(1)) {
+    host.gpus.push_back(parse_number<int>(gpu).value_or(-1));
+  }
+  if (!host.gpus.empty() && (std::ranges::min(host.gpus) < 0 || std::ssize(host.gpus) != host.slots)) {
+    throw UsageError("{}: cannot read '{:.80}'. Give each slot a GPU's number, as in name:2/1/3.", where,
+                     entry);
+  }
+  return host;
 }
 
 Host parse_line(std::string_view line, std::string_view where) {
@@ -56,6 +66,16 @@ std::vector<Host> parse_host_list(std::string_view list) {
   for (const std::string_view entry : split(list, ',')) hosts.push_back(parse_entry(trim(entry), "--hosts"));
   if (hosts.empty()) throw UsageError("--hosts: name at least one host, as in gpu-01:8,gpu-02:8");
   return hosts;
+}
+
+std::string host_list(const std::vector<Host>& hosts) {
+  std::vector<std::string> entries;
+  for (const Host& host : hosts) {
+    std::string& entry = entries.emplace_back(host.name.contains(':') ? "[" + host.name + "]" : host.name);
+    if (host.slots) entry += fmt::format(":{}", *host.slots);
+    if (!host.gpus.empty()) entry += fmt::format("/{}", fmt::join(host.gpus, "/"));
+  }
+  return fmt::to_string(fmt::join(entries, ","));
 }
 
 std::vector<Host> parse_hostfile(std::string_view text, std::string_view file) {

@@ -1,9 +1,7 @@
 #include "dtrain/launcher/cluster/ssh.hpp"
 
-#include <sys/socket.h>
 #include <sys/wait.h>
 
-#include <array>
 #include <cmath>
 #include <csignal>
 #include <deque>
@@ -140,17 +138,14 @@ class Driver {
   }
 
   void open(Session& session) {
-    std::array<int, 2> input{};
-    if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, input.data()) != 0) {
-      throw Error("cannot start ssh: {}. Raise the limit on open files (ulimit -n).", error_text());
-    }
+    os::Pipe input = os::open_socket_pair();
     os::Pipe out = os::open_pipe();
     os::Pipe err = os::open_pipe();
     const RemoteLaunch& plan = session.plan;
     session.state = State::kLoggingIn;
     session.held.clear();
     ++session.tries;
-    session.orders = std::make_shared<os::LineSocket>(io_, UniqueFd(input[0]), 0);
+    session.orders = std::make_shared<os::LineSocket>(io_, std::move(input.writer), 0);
     session.orders->send(encode(plan.brief));
     session.out.emplace(io_, std::move(out.reader))
         .set_route({.outlet = &console_.out(), .interactive = console_.interactive()});
@@ -158,7 +153,7 @@ class Driver {
         .set_route({.outlet = &console_.err(),
                     .intercept = [this, &session](std::string& text) { intercept(session, text); }});
     std::vector<os::Launch> launches;
-    launches.push_back({plan.command.front(), plan.command, environment_, UniqueFd(input[1]),
+    launches.push_back({plan.command.front(), plan.command, environment_, std::move(input.reader),
                         std::move(out.writer), std::move(err.writer)});
     session.keeper.emplace(io_, std::move(launches),
                            [this, &session](const os::ChildEvent& event) { on_event(session, event); });

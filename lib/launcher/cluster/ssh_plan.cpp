@@ -1,6 +1,6 @@
 #include <array>
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/common/random_hex.hpp"
@@ -18,12 +18,6 @@ using options::CommandLine;
 /// Passed on without being named: they must agree on all nodes for a job to work.
 constexpr std::array kExportedPrefixes{"NCCL_",      "GLOO_",           "TORCH_",
                                        "PYTHONPATH", "OMP_NUM_THREADS", "LOGLEVEL"};
-
-std::string shell_quoted(std::string_view text) {
-  std::string quoted = "'";
-  for (const char letter : text) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
-  return quoted + "'";
-}
 
 /// --ssh-command is shell text, as GIT_SSH_COMMAND is. Our own arguments stay out of the shell's reach.
 std::vector<std::string> ssh(const CommandLine& line, std::initializer_list<std::string> arguments) {
@@ -121,6 +115,9 @@ std::vector<RemoteLaunch> plan_remote_launches(CommandLine line, const std::vect
                                    host.name, remote_command(line)}),
                         common});
     launches.back().brief.words = own.words();
+    if (!host.gpus.empty()) {
+      launches.back().brief.variables["CUDA_VISIBLE_DEVICES"] = fmt::to_string(fmt::join(host.gpus, ","));
+    }
   }
   return launches;
 }

@@ -6,11 +6,13 @@
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/json.hpp"
 #include "dtrain/common/text.hpp"
+#include "dtrain/launcher/os/resources.hpp"
 
 namespace dtrain::options::attachment {
 
 DTRAIN_JSON(Order, action, signal, id, stacks, profile_seconds)
-DTRAIN_JSON(Brief, folder, python, variables, words)
+DTRAIN_JSON(Brief, folder, python, variables, words, cpus)
+DTRAIN_JSON(AttemptScores, attempt, scores)
 
 namespace {
 
@@ -35,6 +37,8 @@ std::string encode(const Brief& brief) {
 
 std::string encode(const Order& order) { return to_json_line(std::variant<Order>(order)); }
 
+std::string encode(const AttemptScores& scores) { return to_json_line(std::variant<AttemptScores>(scores)); }
+
 std::vector<std::string> obey_brief() {
   Brief brief = read_brief();
   if (::chdir(brief.folder.c_str()) != 0) {
@@ -44,12 +48,18 @@ std::vector<std::string> obey_brief() {
   brief.variables["PWD"] = brief.folder;
   if (::access(brief.python.c_str(), X_OK) == 0) brief.variables.try_emplace("PYTHON_EXEC", brief.python);
   for (const auto& [name, value] : brief.variables) ::setenv(name.c_str(), value.c_str(), /*replace=*/1);
+  if (!brief.cpus.empty()) os::bind_to_cpus(brief.cpus);
   return brief.words;
 }
 
 std::optional<Order> decode_order(std::string_view line) {
   const auto order = from_json_line<std::variant<Order>>(line);
   return order ? std::optional(std::get<Order>(*order)) : std::nullopt;
+}
+
+std::optional<AttemptScores> decode_scores(std::string_view line) {
+  const auto scores = from_json_line<std::variant<AttemptScores>>(line);
+  return scores ? std::optional(std::get<AttemptScores>(*scores)) : std::nullopt;
 }
 
 }  // namespace dtrain::options::attachment

@@ -22,9 +22,9 @@ bool looks_like_flag(std::string_view word) {
          (!word.contains(' ') || word.find('=') < word.find(' '));
 }
 
-std::string advice_for(std::string_view unknown_flag) {
+std::string advice_for(std::string_view unknown_flag, std::span<const Flag> flags) {
   std::vector<std::string> names;
-  for (const Flag& flag : launch_flags()) {
+  for (const Flag& flag : flags) {
     if (!flag.group.empty()) names.emplace_back(flag.name);
   }
   const std::string nearest = nearest_name(std::string(unknown_flag), names);
@@ -33,12 +33,20 @@ std::string advice_for(std::string_view unknown_flag) {
              : fmt::format("Did you mean --{}? The script's own flags go after its name.", nearest);
 }
 
-/// A prefix must match one spelling of one flag. Our own flags never make a prefix of torchrun's ambiguous.
-const Flag& flag_named(std::string_view given) {
+bool is_spelling_of(const Flag& flag, std::string_view given) {
+  const std::string name = with_underscores(flag.name);
+  return name.ends_with('*') ? with_underscores(given).starts_with(name.substr(0, name.size() - 1))
+                             : given == flag.name || given == name;
+}
+
+/// A prefix must match one spelling of one flag. Our own flags never make a prefix of torchrun's ambiguous,
+/// and those of other launchers must be spelt out.
+const Flag& flag_named(std::string_view given, std::span<const Flag> flags) {
   std::vector<std::pair<std::string, const Flag*>> matches;
-  for (const Flag& flag : launch_flags()) {
+  for (const Flag& flag : flags) {
+    if (is_spelling_of(flag, given)) return flag;
+    if (flag.origin == Flag::Origin::kAccelerate || flag.origin == Flag::Origin::kDeepSpeed) continue;
     for (const std::string& spelling : {std::string(flag.name), with_underscores(flag.name)}) {
-      if (spelling == given) return flag;
       const bool repeat = !matches.empty() && matches.back().first == spelling;
       if (spelling.starts_with(given) && !repeat && !flag.group.empty()) {
         matches.emplace_back(spelling, &flag);
@@ -53,7 +61,7 @@ const Flag& flag_named(std::string_view given) {
     throw UsageError("--{}: drop it; workers always get LOCAL_RANK", given);
   }
   if (matches.empty()) {
-    throw UsageError("--{} is not a flag of `dtrain launch`. {}", given, advice_for(given));
+    throw UsageError("--{} is not a flag of `dtrain launch`. {}", given, advice_for(given, flags));
   }
   std::vector<std::string> names;
   std::ranges::transform(matches, std::back_inserter(names),
@@ -63,14 +71,18 @@ const Flag& flag_named(std::string_view given) {
 
 const std::string& value_after(std::span<const std::string> words, const Flag& flag) {
   if (words.size() < 2 || looks_like_flag(words[1])) {
-    throw UsageError("--{} needs a value: {}", flag.name, flag.value);
+    throw UsageError("--{} needs a value: {}",
+                     flag.name.ends_with('*') ? words[0].substr(2) : std::string(flag.name), flag.value);
   }
   return words[1];
 }
 
 }  // namespace
 
-CommandLine::CommandLine(std::span<const std::string> words, const os::Environment& environment) {
+CommandLine::CommandLine(std::span<const std::string> words, const os::Environment& environment,
+                         std::span<const Flag> more)
+    : flags_(std::from_range, launch_flags()) {
+  flags_.append_range(more);
   while (!words.empty() && words.front() != "--" && looks_like_flag(words.front())) {
     words = words.subspan(words.front().starts_with("--") ? read_flag(words) : read_letters(words));
   }
@@ -82,7 +94,7 @@ CommandLine::CommandLine(std::span<const std::string> words, const os::Environme
   }
 
   read_variables(environment);
-  for (const Flag& flag : launch_flags()) {
+  for (const Flag& flag : flags_) {
     const auto choices = split(flag.value, '|');
     if (choices.size() > 1 && has(flag.name) && !std::ranges::contains(choices, text(flag.name))) {
       throw error(flag.name, fmt::format("choose one of {}", fmt::join(choices, ", ")));
@@ -93,7 +105,13 @@ CommandLine::CommandLine(std::span<const std::string> words, const os::Environme
 size_t CommandLine::read_flag(std::span<const std::string> words) {
   const std::string_view word = std::string_view(words.front()).substr(2);
   const auto joined = split_once(word, '=');
-  const Flag& flag = flag_named(joined ? joined->first : word);
+  const Flag& flag = flag_named(joined ? joined->first : word, flags_);
+  if (flag.origin == Flag::Origin::kAccelerate) {
+    accelerate_words_.push_back(words.front());
+    if (joined || flag.value.empty()) return 1;
+    accelerate_words_.push_back(value_after(words, flag));
+    return 2;
+  }
   Value& value = values_[std::string(flag.name)];
   if (flag.value.empty()) {
     if (joined) {
@@ -188,7 +206,7 @@ void CommandLine::require_program() const {
 }
 
 std::vector<std::string> CommandLine::words() const {
-  std::vector<std::string> words;
+  std::vector<std::string> words = accelerate_words_;
   for (const Flag& flag : launch_flags()) {
     if (!has(flag.name)) continue;
     words.push_back(flag.value.empty() ? fmt::format("--{}", flag.name)

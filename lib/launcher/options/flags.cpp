@@ -1,6 +1,7 @@
 #include "dtrain/launcher/options/flags.hpp"
 
 #include <array>
+#include <vector>
 
 namespace dtrain::options {
 namespace {
@@ -8,6 +9,8 @@ namespace {
 constexpr auto kTorchrun = Flag::Origin::kTorchrun;
 constexpr auto kNoPet = Flag::Origin::kTorchrunNoPet;
 constexpr auto kDtrain = Flag::Origin::kDtrain;
+constexpr auto kDeepSpeed = Flag::Origin::kDeepSpeed;
+constexpr auto kAccelerate = Flag::Origin::kAccelerate;
 
 constexpr std::string_view kWorkers = "Workers";
 constexpr std::string_view kFailures = "Failures";
@@ -15,6 +18,8 @@ constexpr std::string_view kNodes = "Several nodes";
 constexpr std::string_view kSsh = "Starting nodes through SSH";
 constexpr std::string_view kOutput = "Output";
 constexpr std::string_view kWatching = "Watching the job";
+constexpr std::string_view kFromAccelerate = "In place of `accelerate launch`";
+constexpr std::string_view kFromDeepSpeed = "In place of `deepspeed`";
 constexpr std::string_view kOther = "Other";
 
 constexpr auto kFlags = std::to_array<Flag>({
@@ -57,7 +62,7 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"local-addr", "HOST", kNodes, "The address by which other nodes reach this one"},
 
     {"hosts", "HOST:SLOTS,...", kSsh, "Start a launcher on each of these hosts", kDtrain},
-    {"hostfile", "FILE", kSsh, "The same, from lines of `name slots=N`", kDtrain},
+    {"hostfile", "FILE", kSsh, "The same, from lines of `name slots=N`", kDtrain, 'H'},
     {"export", "NAME,...", kSsh, "Environment variables to pass to the hosts", kDtrain},
     {"ssh-command", "COMMAND", kSsh, "How to reach a host (ssh)", kDtrain},
     {"remote-dtrain", "PATH", kSsh, "dtrain on the hosts (this program's path, else their PATH)", kDtrain},
@@ -82,16 +87,57 @@ constexpr auto kFlags = std::to_array<Flag>({
      kDtrain},
     {"metrics-port", "PORT", kWatching, "Serve Prometheus metrics on this port", kDtrain},
 
+    {"config-file", "FILE", kFromAccelerate, "Accelerate's configuration; `default` is the saved one",
+     kAccelerate},
+    {"num-processes", "N", kFromAccelerate, "Workers on all machines", kAccelerate},
+    {"num-machines", "N", kFromAccelerate, "With --machine-rank, --main-process-ip and --main-process-port",
+     kAccelerate},
+    {"mixed-precision", "TYPE", kFromAccelerate,
+     "And all of Accelerate's other flags, such as --multi-gpu and --fsdp-*", kAccelerate},
+    {"quiet", "", "", "", kAccelerate, 'q'},
+
+    {"num-gpus", "N", kFromDeepSpeed, "Workers on each host. Any of these flags also passes --local_rank=N",
+     kDeepSpeed},
+    {"num-nodes", "N", kFromDeepSpeed, "Use the first N hosts of the --hostfile", kDeepSpeed},
+    {"include", "HOST:0,1@...", kFromDeepSpeed, "Use only these hosts and GPUs", kDeepSpeed, 'i'},
+    {"exclude", "HOST:0,1@...", kFromDeepSpeed, "Leave these out", kDeepSpeed, 'e'},
+    {"no-local-rank", "", kFromDeepSpeed, "Do not pass --local_rank=N", kDeepSpeed},
+    {"no-ssh", "", kFromDeepSpeed, "Start only the host at --node-rank in the --hostfile", kDeepSpeed},
+
+    {"exit-barrier-timeout", "SECONDS", kOther, "Accepted; a node that has finished waits until the job has"},
     {"monitor-interval", "SECONDS", kOther, "Accepted; dtrain learns of an exit at once"},
     {"start-method", "spawn|fork|forkserver", kOther, "Accepted; every worker is a new process"},
     {"logs-specs", "NAME", kOther, "Only `default`: dtrain loads no Python plug-ins", kNoPet},
     {"print-completion", "bash|zsh|tcsh", kOther, "Print a completion script", kNoPet},
     {"help", "", kOther, "Print this help", kNoPet, 'h'},
     {"attached", "", "", "Take orders from the dtrain that started this one through SSH", kDtrain},
+    {"plain-process", "", "", "Set no LOCAL_RANK for a job's only worker, as Accelerate does not", kDtrain},
+    {"deepspeed-variables", "", "", "Also set LOCAL_SIZE, CROSS_RANK and CROSS_SIZE", kDtrain},
 });
+
+/// The rest of Accelerate's flags. Only it knows their meaning.
+constexpr auto kAccelerateSwitches = std::to_array<std::string_view>(
+    {"cpu", "debug", "downcast-bf16", "dynamo-use-*", "enable-cpu-affinity", "fp8-use-autocast-during-eval",
+     "multi-gpu", "no-tpu-cluster", "same-network", "tpu", "tpu-*", "use-deepspeed", "use-fsdp",
+     "use-megatron-lm", "use-parallelism-config"});
+constexpr auto kAccelerateValues = std::to_array<std::string_view>(
+    {"aws-*", "deepspeed-*", "dynamo-*", "env", "fp8-*", "fsdp-*", "gpu-ids", "gradient-*", "machine-rank",
+     "main-*", "megatron-lm-*", "mpirun-*", "num-cpu-threads-per-process", "offload-*",
+     "parallelism-config-*", "vm", "zero-stage", "zero3-*"});
 
 }  // namespace
 
-std::span<const Flag> launch_flags() { return kFlags; }
+std::span<const Flag> launch_flags() {
+  static const std::vector<Flag> kAll = [] {
+    std::vector<Flag> all(std::from_range, kFlags);
+    for (const std::string_view name : kAccelerateSwitches)
+      all.push_back({.name = name, .origin = kAccelerate});
+    for (const std::string_view name : kAccelerateValues) {
+      all.push_back({.name = name, .value = "VALUE", .origin = kAccelerate});
+    }
+    return all;
+  }();
+  return kAll;
+}
 
 }  // namespace dtrain::options

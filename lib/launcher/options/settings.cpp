@@ -60,9 +60,12 @@ std::string read_name(const CommandLine& line) {
 Settings read_settings(const CommandLine& line, os::Environment environment) {
   refuse_unsupported(environment);
   line.seconds("monitor-interval", 0);
+  line.seconds("exit-barrier-timeout", 0);
   Settings settings{.program = read_program(line, environment),
                     .slots = read_slots(line, environment),
                     .virtual_local_rank = line.has("virtual-local-rank"),
+                    .plain_process = line.has("plain-process"),
+                    .deepspeed_variables = line.has("deepspeed-variables"),
                     .role = line.text("role", "default"),
                     .job = read_job(line, environment),
                     .output = read_output(line, environment),

@@ -12,11 +12,6 @@
 namespace dtrain::options {
 namespace {
 
-int usable_cpus() {
-  const int allowed = static_cast<int>(os::allowed_cpus().size());
-  return std::clamp(os::Resources().cpu_quota().value_or(allowed), 1, allowed);
-}
-
 int count_workers(const CommandLine& line, const std::vector<os::Gpu>& gpus) {
   const std::string wanted = line.text("nproc-per-node");
   if (wanted == "gpu" && gpus.empty()) {
@@ -24,9 +19,9 @@ int count_workers(const CommandLine& line, const std::vector<os::Gpu>& gpus) {
                      "no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or give a number.");
   }
   if (wanted == "gpu" || wanted == "auto") {
-    return gpus.empty() ? usable_cpus() : static_cast<int>(gpus.size());
+    return gpus.empty() ? os::usable_cpus() : static_cast<int>(gpus.size());
   }
-  if (wanted == "cpu") return usable_cpus();
+  if (wanted == "cpu") return os::usable_cpus();
   if (!wanted.empty() && !parse_number<int>(wanted)) {
     throw line.error("nproc-per-node", "give a number, or gpu (NVIDIA's), cpu or auto");
   }

@@ -19,6 +19,7 @@
 #include <fmt/format.h>
 
 #include "dtrain/common/clock.hpp"
+#include "dtrain/launcher/os/resources.hpp"
 
 namespace dtrain::os {
 namespace {
@@ -48,12 +49,7 @@ void become(const Launch& launch, const Command& command, pid_t keeper) {
   if (launch.input && ::dup2(launch.input.get(), STDIN_FILENO) < 0) return;
   if (launch.output && ::dup2(launch.output.get(), STDOUT_FILENO) < 0) return;
   if (launch.errors && ::dup2(launch.errors.get(), STDERR_FILENO) < 0) return;
-  if (!launch.cpus.empty()) {
-    cpu_set_t cpus;
-    CPU_ZERO(&cpus);
-    for (const int cpu : launch.cpus) CPU_SET(cpu, &cpus);
-    if (::sched_setaffinity(0, sizeof cpus, &cpus) != 0) return;
-  }
+  if (!launch.cpus.empty() && !bind_to_cpus(launch.cpus)) return;
   rlimit descriptors{};
   ::getrlimit(RLIMIT_NOFILE, &descriptors);
   descriptors.rlim_cur = raise_descriptor_limit();

@@ -1,6 +1,7 @@
 #include "dtrain/launcher/os/pipe.hpp"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 
 #include <array>
 
@@ -14,6 +15,14 @@ Pipe open_pipe() {
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
     throw Error("cannot open a pipe: {}. Raise the limit on open files (ulimit -n).", error_text());
+  }
+  return {UniqueFd(ends[0]), UniqueFd(ends[1])};
+}
+
+Pipe open_socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw Error("cannot open a socket: {}. Raise the limit on open files (ulimit -n).", error_text());
   }
   return {UniqueFd(ends[0]), UniqueFd(ends[1])};
 }

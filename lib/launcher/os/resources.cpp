@@ -127,6 +127,17 @@ std::vector<int> allowed_cpus() {
   return cpus;
 }
 
+int usable_cpus() {
+  const int allowed = static_cast<int>(allowed_cpus().size());
+  return std::clamp(Resources().cpu_quota().value_or(allowed), 1, allowed);
+}
+
+bool bind_to_cpus(const std::vector<int>& cpus) {
+  cpu_set_t set{};
+  for (const int cpu : cpus) CPU_SET(cpu, &set);
+  return ::sched_setaffinity(0, sizeof set, &set) == 0;
+}
+
 std::vector<int> parse_cpu_list(std::string_view text) {
   std::vector<int> cpus;
   for (const std::string_view range : split(trim(text), ',')) {

@@ -7,8 +7,8 @@
 #include "dtrain/common/json.hpp"
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/report/diagnosis/wording.hpp"
+#include "dtrain/launcher/runs/table.hpp"
 #include "dtrain/launcher/runs/views.hpp"
-#include "table.hpp"
 
 namespace dtrain::runs {
 namespace {

@@ -185,11 +185,12 @@ void prune(const fs::path& folder, const Limits& limits, const std::string& spar
     if (is_symlink(entry, ignored) && !exists(entry, ignored) && !ignored) remove(entry, ignored);
   }
   uint64_t total = 0;
-  size_t count = 0;
+  size_t records = 0;
+  size_t links = 0;  // Counted apart, or a sweep's trials would push the user's records out.
   for (const Run& run : runs_in({folder})) {
     total += size_of(run.folder);
-    const bool over =
-        ++count > limits.runs || (total > limits.total_bytes && !is_symlink(run.folder, ignored));
+    const bool over = is_symlink(run.folder, ignored) ? ++links > limits.runs
+                                                      : ++records > limits.runs || total > limits.total_bytes;
     if (over && run.id() != spared && !run.is_live()) remove_all(run.folder, ignored);
   }
 }

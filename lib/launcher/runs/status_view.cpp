@@ -2,8 +2,8 @@
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/os/signal_names.hpp"
 #include "dtrain/launcher/report/rendering/text.hpp"
+#include "dtrain/launcher/runs/table.hpp"
 #include "dtrain/launcher/runs/views.hpp"
-#include "table.hpp"
 
 namespace dtrain::runs {
 namespace {

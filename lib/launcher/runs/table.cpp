@@ -1,4 +1,4 @@
-#include "table.hpp"
+#include "dtrain/launcher/runs/table.hpp"
 
 #include <algorithm>
 #include <ranges>

@@ -92,6 +92,11 @@ def _attach(settings: dict[str, str]) -> None:
 
         wait_for_start(channel, settings["DTRAIN_SPARE"])
     launcher_variables.update(settings)
+    is_first = os.environ.get("RANK") == "0" and os.environ.get("DTRAIN_ATTEMPT") == "0"
+    if is_first and "ACCELERATE_MIXED_PRECISION" not in os.environ:  # Every launch of Accelerate's sets it.
+        from . import accelerate_hint
+
+        accelerate_hint.watch()
     may_restart = "DTRAIN_REGROUP" in settings
     witness = Witness(channel, float(settings.get("DTRAIN_CHECK_INTERVAL", 15)), may_restart)
 

@@ -28,15 +28,27 @@ def _recordings(with_entries: bool, backends: tuple[str, ...] = (_GLOO, _NCCL)) 
     """One for each backend, as far as this PyTorch has them."""
     c10d = sys.modules.get("torch._C._distributed_c10d")
     dumps = (getattr(c10d, name, None) for name in backends)
-    texts = [dump(with_entries, False) for dump in dumps if dump]
-    hooked = getattr(_world(), "pg_flight_recorder_hooks", None)
-    if hooked and _NCCL in backends and "backend" in getattr(c10d, _GLOO).__doc__:
-        # From PyTorch 2.16, NCCL's collectives are recorded by a hook, under its backend's name.
-        names = {
-            group._get_backend(device).name() for group in list(hooked) for device in group._device_types
-        }
-        texts += [getattr(c10d, _GLOO)(with_entries, False, name) for name in sorted(names - {"gloo"})]
-    return [json.loads(text) for text in texts]
+    found = [json.loads(dump(with_entries, False)) for dump in dumps if dump]
+    return found + _hooked_recordings(c10d, with_entries) if _NCCL in backends else found
+
+
+def _hooked_recordings(c10d: Any, with_entries: bool) -> list[dict[str, Any]]:
+    """From PyTorch 2.16 a hook records NCCL's collectives, under its backend's name. It records those of other
+    backends too, but never sees them finish."""
+    groups = list(getattr(_world(), "pg_flight_recorder_hooks", ()))
+    if not groups or "backend" not in getattr(c10d, _GLOO).__doc__:
+        return []
+    names = {group._get_backend(device).name() for group in groups for device in group._device_types}
+    found = [
+        json.loads(getattr(c10d, _GLOO)(with_entries, False, name))
+        for name in sorted(names)
+        if "nccl" in name
+    ]
+    for recording in found:
+        for status in recording.get("pg_status", {}).values():
+            for key in ("last_enqueued_collective", "last_completed_collective"):
+                status[key] = int(status[key]) + 1  # It counts from 0.
+    return found
 
 
 def _world() -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from ._errors import StateError
 from ._folder import Folder
 from ._launcher import ADDRESS_VARIABLE, Launcher
-from ._log import figures
+from ._log import TRIAL_FOLDER, figures
 from ._objects import Objects, Snapshot
 from ._ranks import Ranks
 from ._saved import Saved
@@ -28,6 +28,8 @@ class Keeper:
                 f"the folder for state is a {type(folder).__name__}. Give objects by name, as model=model"
             )
         path = os.path.abspath(os.path.expanduser(folder)) if folder is not None else ""
+        if path and TRIAL_FOLDER and not f"{path}/".startswith(f"{TRIAL_FOLDER}/"):
+            path = os.path.join(TRIAL_FOLDER, "state", path[1:])  # Or one trial would resume from another.
         self._store = Launcher(path) if ADDRESS_VARIABLE in os.environ else Folder(path) if path else None
         self._kind = kind
         self.ranks = self._store.ranks if self._store else Ranks(0, 1, 0, 1)

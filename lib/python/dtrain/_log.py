@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import math
+import os
 import sys
 import time
 from collections.abc import Mapping
@@ -12,6 +13,9 @@ from typing import Any, SupportsFloat
 _INTERVAL_SECONDS = 0.25
 _MOST_NAMES = 100
 _LONGEST_NAME = 100
+
+# In a sweep's trial, the folder that is its own.
+TRIAL_FOLDER = os.environ.get("DTRAIN_TRIAL", "")
 
 
 class Figures:
@@ -41,6 +45,8 @@ class Figures:
         if self._counts_steps:
             counter = getattr(sys.modules.get("_dtrain_probe"), "step_counter", None)
             self._step = getattr(counter, "count", 0) or self._step + 1
+        if TRIAL_FOLDER and values:
+            self._tell("scores", values=_finite({name: self._values[name] for name in values}))
         self._note_news()
 
     def reach(self, step: int, total_steps: int = 0) -> None:
@@ -53,20 +59,25 @@ class Figures:
             self._send()
 
     def _send(self) -> None:
-        channel = getattr(sys.modules.get("_dtrain_probe"), "worker_channel", None)
-        if channel is None or not self._has_news:
+        if _channel() is None or not self._has_news:
             return
         self._next_send, self._has_news = time.monotonic() + _INTERVAL_SECONDS, False
-        numbers = {name: float(value) for name, value in self._values.items()}
-        self._values.update(numbers)
-        values = {name: number if math.isfinite(number) else None for name, number in numbers.items()}
-        channel.send(
-            "progress",
-            step=self._step,
-            total_steps=self._total_steps,
-            loss=values.pop("loss", None),
-            values=values,
-        )
+        self._values.update({name: float(value) for name, value in self._values.items()})
+        values = _finite(self._values)
+        self._tell("progress", loss=values.pop("loss", None), values=values)
+
+    def _tell(self, kind: str, **fields: object) -> None:
+        if _channel() is not None:
+            _channel().send(kind, step=self._step, total_steps=self._total_steps, **fields)
+
+
+def _channel() -> Any:
+    return getattr(sys.modules.get("_dtrain_probe"), "worker_channel", None)
+
+
+def _finite(values: Mapping[str, SupportsFloat]) -> dict[str, float | None]:
+    numbers = {name: float(value) for name, value in values.items()}
+    return {name: number if math.isfinite(number) else None for name, number in numbers.items()}
 
 
 figures = Figures()

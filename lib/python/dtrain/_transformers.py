@@ -19,7 +19,7 @@ from transformers import TrainerCallback
 from ._data import Place, length_of
 from ._errors import StateError
 from ._keeper import END_PATIENCE_SECONDS, Keeper
-from ._log import figures
+from ._log import TRIAL_FOLDER, figures
 
 # The running sums behind the losses that it logs.
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
@@ -141,7 +141,8 @@ class Protection(TrainerCallback):  # type: ignore[misc]
         self._place.advance()
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
-        figures.add({name: logs[name] for name in _LOGGED if isinstance(logs.get(name), numbers.Real)})
+        names = [name for name in logs if name in _LOGGED or (TRIAL_FOLDER and name.startswith("eval_"))]
+        figures.add({name: logs[name] for name in names if isinstance(logs[name], numbers.Real)})
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not args.load_best_model_at_end:  # Those weights are not the optimizer's.

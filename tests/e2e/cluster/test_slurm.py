@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import DTRAIN, ROOT, Sandbox, eventually
+from harness import DTRAIN, FAKE_DRIVER, ROOT, Sandbox, eventually
 from nodes import EngineJob, Network, needs_programs
 
 pytestmark = needs_programs("munged", "slurmctld", "slurmd", "srun")
@@ -273,3 +273,25 @@ def test_lightning_trains_on_through_the_templates_warning(slurm, box):
     assert [attempt["root_cause"] for attempt in box.report(job)["attempts"]] == [None]
     slurm.run(box, "scancel", "--signal=KILL", job, status=0)
     slurm.wait_for(box, job)
+
+
+def test_a_sweep_fills_the_allocation(slurm, box):
+    """The first four trials wait for each other, so they must have four slots."""
+    script = """
+        import glob, os, sys, time, dtrain
+        open(f"slot {os.uname().nodename} {os.environ['CUDA_VISIBLE_DEVICES']}", "w").close()
+        while len(glob.glob("slot *")) < 4:
+            time.sleep(0.01)
+        dtrain.log(loss=1 / float(sys.argv[1]))
+    """
+    box.write("train.py", script)
+    batch = f"#!/bin/sh\nLD_LIBRARY_PATH={FAKE_DRIVER} FAKE_GPUS=2 dtrain sweep --json train.py 'grid(1,2,3,0,5,4)' > result"
+    slurm.wait_for(box, slurm.submit(box, "-N2", "--gpus-per-node=2", box.write("job.sh", batch)))
+    result = json.loads((box.folder / "result").read_text())
+    assert result["best"]["metric"] == 0.2 and "ZeroDivisionError" in result["trials"][3]["cause"]
+    assert sorted(path.name[5:] for path in box.folder.glob("slot *")) == [
+        "host-0 0",
+        "host-0 1",
+        "host-1 0",
+        "host-1 1",
+    ]

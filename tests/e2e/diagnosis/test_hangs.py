@@ -122,7 +122,7 @@ def test_collectives_that_only_a_hook_records_are_seen(box):
         import threading, torch, torch.distributed as dist
         class Endless(torch._C._distributed_c10d.Backend):
             def getBackendName(self):
-                return "endless"
+                return "nccl-like"
             def allreduce(self, tensors, options):
                 threading.Event().wait()
         dist.Backend.register_backend("endless", lambda store, rank, size, timeout: Endless(rank, size), devices=["cpu"])

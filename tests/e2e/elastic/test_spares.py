@@ -310,10 +310,10 @@ def test_spares_give_way_to_a_job_that_needs_their_memory(box, memory_limit):
         import torch._dynamo
         print("waiting")
         signal.sigwait([signal.SIGUSR1])
-        hoard = b"x" * (1100 << 20)
+        hoard = b"x" * (1150 << 20)
     """
     path = box.write("train.py", grow)
-    job = box.start("launch", "--max-restarts", 3, path, env={"LOGLEVEL": "DEBUG"}, **memory_limit(1400))
+    job = box.start("launch", "--max-restarts", 3, path, env={"LOGLEVEL": "DEBUG"}, **memory_limit(1700))
     job.expect("the spares are ready")
     job.signal(signal.SIGUSR1)
     job.expect("restarts will be cold from now on|starting attempt 2")

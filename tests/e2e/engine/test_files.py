@@ -262,16 +262,16 @@ def test_files_of_python_s_are_called_what_they_are(box):
     write(box, "data_batch_1", pickle.dumps({"data": np.zeros((3, 3072), np.uint8)}, protocol=2))
     with tarfile.open(box.folder / "cifar.tar.gz", "w:gz") as archive:
         archive.add(box.folder / "data_batch_1", "data_batch_1")
-    torch.save({"1.bias": torch.zeros(16)}, box.folder / "new.pth")
-    torch.save({"1.bias": torch.zeros(16)}, box.folder / "old.pth", _use_new_zipfile_serialization=False)
+    torch.save(torch.nn.Linear(2, 2), box.folder / "module.pth")
+    write(box, "cut.pth", (box.folder / "module.pth").read_bytes()[:-30])
     np.savez(box.folder / "both.npz", inputs=np.zeros(3))
     box.write("pointer.safetensors", "version https://git-lfs.github.com/spec/v1\n")
     for override, words in {
-        "data.train=" + json.dumps(layer("cifar", files="data_batch_1")): "a Python pickle.*binary version",
+        "data.train=" + json.dumps(layer("cifar", files="data_batch_1")): "it lacks `data` or `labels`",
         "data.train=" + json.dumps(layer("cifar", files="cifar.tar.gz")): "a tar archive; unpack it",
         "data.train.inputs=both.npz": "numpy.savez.*with numpy.save",
-        "model.weights=new.pth": "torch.save.*safetensors.torch.save_file",
-        "model.weights=old.pth": "a Python pickle.*safetensors.torch.save_file",
+        "model.weights=module.pth": "holds no state dict",
+        "model.weights=cut.pth": "damaged, or not from torch.save",
         "model.weights=pointer.safetensors": "git lfs pull",
     }.items():
         assert re.search(words, job.check(override, status=2))

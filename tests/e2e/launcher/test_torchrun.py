@@ -148,3 +148,13 @@ def test_run_path_matches_and_writes_an_error_file(box):
         assert "fails.py" in message["extraInfo"]["py_callstack"]
     assert len(list(box.folder.glob("*/*/attempt_0/0/error.json"))) == 2
     assert message["errorCode"] == 1
+
+
+def test_every_flag_of_torchrun_is_taken(box):
+    """The tests' torch is PyPI's newest."""
+    from torch.distributed.run import get_args_parser
+
+    for action in get_args_parser()._actions:
+        value = [] if action.nargs == 0 else [next(iter(action.choices or [action.default or 1]))]
+        for name in action.option_strings:
+            assert box.launch(name, *value, "--help").stdout.count("Usage") == 1

@@ -39,6 +39,7 @@ class Options {
   bool has(const std::string& key) const;
   /// Whether it is given as null, for the few keys where PyTorch's None is not the default.
   bool is_null(const std::string& key) const;
+  bool is_list(const std::string& key) const;
   /// The key's value as it is written, unchecked; "" unless that is a plain value.
   std::string peek(const std::string& key) const;
 

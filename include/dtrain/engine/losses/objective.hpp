@@ -54,7 +54,8 @@ class Objective {
     bool is_whole = false;          ///< Otherwise it is the main_part() of that.
     /// It holds labels, as a mask does, with an axis of 1 where scores have theirs.
     bool has_class_axis = false;
-    int64_t shift = 0;  ///< Positions to leave off axis 1: at its start, or if negative at its end.
+    int64_t shift = 0;          ///< Positions to leave off axis 1: at its start, or if negative at its end.
+    std::vector<Source> items;  ///< If it is a list of several.
 
     bool is_data() const { return root == "labels" || root == "inputs" || root == "batch"; }
   };
@@ -71,6 +72,9 @@ class Objective {
   void add_term(const Options& options);
   void add_own_loss(const Options& options);
   Source read_source(const Options& options, const std::string& key, const std::string& fallback) const;
+  Source find_source(const Options& options, const std::string& key, const std::string& text) const;
+  /// With the items of lists in their place.
+  static std::vector<const Source*> sources_of(const Term& term);
   bool uses(std::string_view root) const;
   void keep_taps(const std::string& root, Values& values) const;
   static Values data_of(const Batch& batch);

@@ -33,6 +33,8 @@ class Supervisor {
   virtual void enter(const char* phase) = 0;
   /// Called for every step.
   virtual void report_progress(const channel::Progress& progress) = 0;
+  /// Called on rank 0 for every row of the log.
+  virtual void report_scores(const channel::Scores& scores) = 0;
 };
 
 }  // namespace dtrain::engine

@@ -23,6 +23,7 @@ class Agent {
     std::function<void(const report::Attempt&)> on_attempt;  ///< One has started or ended.
     std::function<void(const rendezvous::LongWait&)> on_long_wait;
     std::function<void(const std::vector<report::Straggler>&)> on_stragglers;  ///< Each comes once.
+    std::function<void(int attempt, const channel::Scores&)> on_scores;        ///< Those of rank 0.
     std::function<void()> on_standing_by;  ///< The job runs, and has no place for this node yet.
     /// The workers are gone, and no other node depends on this process.
     std::function<void(rendezvous::Verdict)> on_finished;

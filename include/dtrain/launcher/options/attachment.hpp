@@ -1,6 +1,7 @@
 #pragma once
 
-// What passes between a dtrain that starts nodes through SSH and a `dtrain launch --attached` on a node.
+// What passes between a dtrain that starts nodes through SSH, or a sweep's trials, and each `dtrain launch
+// --attached`.
 //
 // Down the launcher's stdin goes first its Brief, which keeps arguments away from shells and secrets off
 // command lines, and then lines of Orders. Up come marked lines on its stderr.
@@ -10,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "dtrain/common/channel.hpp"
 #include "dtrain/launcher/os/host.hpp"
 
 namespace dtrain::options::attachment {
@@ -21,6 +23,8 @@ inline constexpr std::string_view kRunningMark = "\036dtrain-running ";
 /// The run's report follows this mark, and a status that was asked for the other.
 inline constexpr std::string_view kReportMark = "\036dtrain-report ";
 inline constexpr std::string_view kStatusMark = "\036dtrain-status ";
+/// In a sweep's trial, each of rank 0's Scores follows this one.
+inline constexpr std::string_view kScoresMark = "\036dtrain-scores ";
 
 /// An empty line goes down this often. A launcher that hears nothing for kSilenceSeconds stops the job.
 inline constexpr double kBeatSeconds = 5;
@@ -31,6 +35,13 @@ struct Brief {
   std::string python;  ///< Used if the node has it too.
   os::Environment variables;
   std::vector<std::string> words;  ///< Those after `dtrain launch`.
+  std::vector<int> cpus;           ///< To keep to; none for any.
+};
+
+struct AttemptScores {
+  static constexpr auto kType = "scores";
+  int attempt = 0;
+  channel::Scores scores;
 };
 
 struct Order {
@@ -46,9 +57,11 @@ struct Order {
 
 std::string encode(const Brief& brief);
 std::string encode(const Order& order);
+std::string encode(const AttemptScores& scores);
 
-/// Reads the Brief from stdin, takes on its folder and variables, and returns its words. Throws Error.
+/// Reads the Brief from stdin, takes on its folder, variables and CPUs, and returns its words. Throws Error.
 std::vector<std::string> obey_brief();
 std::optional<Order> decode_order(std::string_view line);
+std::optional<AttemptScores> decode_scores(std::string_view line);
 
 }  // namespace dtrain::options::attachment

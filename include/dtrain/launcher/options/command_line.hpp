@@ -5,9 +5,11 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "dtrain/common/error.hpp"
+#include "dtrain/launcher/options/flags.hpp"
 #include "dtrain/launcher/os/host.hpp"
 
 namespace dtrain::options {
@@ -15,8 +17,10 @@ namespace dtrain::options {
 /// The words after `dtrain launch`, split by torchrun's rules, which are those of Python's argparse.
 class CommandLine {
  public:
-  /// Takes defaults from PET_* variables. Throws UsageError.
-  CommandLine(std::span<const std::string> words, const os::Environment& environment);
+  /// Takes defaults from PET_* variables. `more` are the flags of a command that takes those of `launch` too.
+  /// Throws UsageError.
+  CommandLine(std::span<const std::string> words, const os::Environment& environment,
+              std::span<const Flag> more = {});
 
   /// By a flag's name, without dashes. A switch is either absent or empty.
   bool has(std::string_view flag) const { return values_.contains(flag); }
@@ -29,6 +33,7 @@ class CommandLine {
   void set_default(std::string_view flag, std::string value, std::string source);
   /// That source, or the variable that gave the flag its value; empty if the command line did.
   std::string source(std::string_view flag) const;
+  void set(std::string_view flag, std::string value) { values_[std::string(flag)] = {std::move(value)}; }
   void remove(std::string_view flag) { values_.erase(std::string(flag)); }
 
   /// "--nnodes 3:2: " or "PET_NNODES=3:2: ", and then the complaint.
@@ -39,7 +44,10 @@ class CommandLine {
   /// Throws UsageError if it is.
   void require_program() const;
 
-  /// Words that parse to the same.
+  /// Accelerate's flags with their values, which nothing else here sees.
+  std::vector<std::string> take_accelerate_words() { return std::exchange(accelerate_words_, {}); }
+
+  /// Words that parse to the same, for `launch`.
   std::vector<std::string> words() const;
 
  private:
@@ -52,7 +60,9 @@ class CommandLine {
   size_t read_letters(std::span<const std::string> words);
   void read_variables(const os::Environment& environment);
 
+  std::vector<Flag> flags_;
   std::map<std::string, Value, std::less<>> values_;
+  std::vector<std::string> accelerate_words_;
   std::vector<std::string> program_;
 };
 

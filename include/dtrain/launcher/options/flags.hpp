@@ -12,6 +12,8 @@ struct Flag {
     kTorchrun,  ///< PET_<NAME> supplies its default.
     kTorchrunNoPet,
     kDtrain,
+    kDeepSpeed,
+    kAccelerate,  ///< Passed on to it as it was written. A name that ends in `*` stands for several.
   };
 
   std::string_view name;   ///< With dashes between its words and none in front.

@@ -65,6 +65,8 @@ struct Settings {
   Program program;
   std::vector<Slot> slots;
   bool virtual_local_rank = false;
+  bool plain_process = false;
+  bool deepspeed_variables = false;
   std::string role;
   os::Environment environment;  ///< What workers inherit.
   job::Settings job;

@@ -13,8 +13,9 @@ struct Pipe {
   UniqueFd writer;
 };
 
-/// Throws Error.
+/// These throw Error. Writing to a socket whose reader has gone need not raise SIGPIPE.
 Pipe open_pipe();
+Pipe open_socket_pair();
 
 /// Appends all that comes from `source` to a file, in a process that outlives this one. The file does not
 /// grow past `limit` bytes.

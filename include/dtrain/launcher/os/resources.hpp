@@ -32,6 +32,10 @@ class Resources {
 
 /// The CPUs that this process may run on.
 std::vector<int> allowed_cpus();
+/// Their number, or the quota if that is less.
+int usable_cpus();
+/// For this thread, and all that it starts. Allocates nothing. Returns false, with errno set, on failure.
+bool bind_to_cpus(const std::vector<int>& cpus);
 
 /// Reads the kernel's "0-3,8" form.
 std::vector<int> parse_cpu_list(std::string_view text);

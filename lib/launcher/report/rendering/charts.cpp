@@ -28,12 +28,13 @@ struct Axis {
   double high = 0;
   double tick = 1;
   Label label;
+  double bottom = kPlotBottom;
 
   double share(double value) const {
     return high > low ? std::clamp((value - low) / (high - low), 0.0, 1.0) : 0.5;
   }
   double x(double value) const { return std::lerp(kLeft, kRight, share(value)); }
-  double y(double value) const { return std::lerp(kPlotBottom, kPlotTop, share(value)); }
+  double y(double value) const { return std::lerp(bottom, kPlotTop, share(value)); }
 
   std::vector<double> ticks() const {
     constexpr size_t kMostTicks = 12;
@@ -108,23 +109,38 @@ std::string rectangles(const std::vector<Stretch>& stretches, const Axis& time, 
   return svg;
 }
 
-/// `background` is drawn behind the curve.
-std::string chart(std::string_view title, const Series& series, const Axis& across, bool from_zero,
-                  std::string_view background = "") {
-  if (series.values.empty() || series.values.size() != series.seconds.size()) return "";
-  const Axis up = value_axis(series.values, from_zero);
-  std::string svg(background);
+std::string grid_lines(const Axis& up) {
+  std::string svg;
   for (const double tick : up.ticks()) {
     svg += fmt::format(
         R"(<line x1="{0}" x2="{1}" y1="{2:.1f}" y2="{2:.1f}"/><text x="{3}" y="{4:.1f}" text-anchor="end">{5}</text>)",
         kLeft, kRight, up.y(tick), kLeft - 8, up.y(tick) + 4, up.label(tick));
   }
-  std::string points;
-  for (const auto [at, value] : std::views::zip(series.seconds, series.values)) {
-    points += fmt::format("{:.1f},{:.1f} ", across.x(at), up.y(value));
-  }
-  if (series.values.size() == 1) points += points;  // A line of no length is drawn as its round end.
-  svg += fmt::format(R"(<polyline points="{}"/>)", points);
+  return svg;
+}
+
+std::string coordinates(std::ranges::range auto&& points, const Axis& across, const Axis& up) {
+  std::string text;
+  for (const auto& [at, value] : points)
+    text += fmt::format("{:.1f},{:.1f} ", across.x(static_cast<double>(at)), up.y(value));
+  return std::ranges::size(points) == 1 ? text + text
+                                        : text;  // A line of no length is drawn as its round end.
+}
+
+Axis step_axis(const std::vector<double>& steps) {
+  const auto [first, last] = std::ranges::minmax(steps);
+  return {first, last, std::max(round_step((last - first) / 8), 1.0),
+          [](double step) { return fmt::format("{:.0f}", step); }};
+}
+
+/// `background` is drawn behind the curve.
+std::string chart(std::string_view title, const Series& series, const Axis& across, bool from_zero,
+                  std::string_view background = "") {
+  if (series.values.empty() || series.values.size() != series.seconds.size()) return "";
+  const Axis up = value_axis(series.values, from_zero);
+  const std::string svg =
+      fmt::format(R"({}{}<polyline points="{}"/>)", background, grid_lines(up),
+                  coordinates(std::views::zip(series.seconds, series.values), across, up));
   return fmt::format("<h3>{}</h3>{}\n", escaped(title), svg_of(title, kPlotBottom, across, svg));
 }
 
@@ -221,10 +237,31 @@ std::string loss_chart(const std::vector<LossPoint>& losses) {
     series.values.push_back(point.loss);
   }
   if (series.values.size() < 2) return "";
-  const auto [first, last] = std::ranges::minmax(series.seconds);
-  const Axis steps{first, last, std::max(round_step((last - first) / 8), 1.0),
-                   [](double step) { return fmt::format("{:.0f}", step); }};
-  return chart("Loss by step", series, steps, /*from_zero=*/false);
+  return chart("Loss by step", series, step_axis(series.seconds), /*from_zero=*/false);
+}
+
+std::string comparison_chart(std::string_view title, const std::vector<NamedCurve>& curves) {
+  constexpr double kTallBottom = 400;
+  std::vector<double> steps;
+  std::vector<double> values;
+  for (const auto& [place, curve] : std::views::enumerate(curves)) {
+    for (const auto& [step, value] : curve.points) {
+      steps.push_back(static_cast<double>(step));
+      if (2 * place <= std::ssize(curves)) values.push_back(value);
+    }
+  }
+  if (values.empty()) return "";
+  const Axis across = step_axis(steps);
+  Axis up = value_axis(values, /*from_zero=*/false);
+  up.bottom = kTallBottom;
+  std::string svg = grid_lines(up);
+  for (const NamedCurve& curve : curves | std::views::reverse) {
+    const char* look = curve.is_faint ? "faint" : "plain";
+    svg += fmt::format(R"(<polyline class="{}{}" points="{}"><title>{}</title></polyline>)",
+                       &curve == curves.data() ? "first" : look, curve.points.size() == 1 ? " dot" : "",
+                       coordinates(curve.points, across, up), escaped(curve.name));
+  }
+  return fmt::format("<h2>{}</h2>{}\n", escaped(title), svg_of(title, kTallBottom, across, svg));
 }
 
 }  // namespace dtrain::report

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "dtrain/launcher/report/diagnosis/report.hpp"
+#include "dtrain/launcher/report/rendering/html.hpp"
 
 namespace dtrain::report {
 
@@ -17,5 +18,9 @@ std::string time_charts(const Report& report);
 
 /// Nothing for fewer than two points.
 std::string loss_chart(const std::vector<LossPoint>& losses);
+
+/// Pointing at a curve shows its name. The axis fits the best half, so that a run which diverges flattens
+/// nothing.
+std::string comparison_chart(std::string_view title, const std::vector<NamedCurve>& curves);
 
 }  // namespace dtrain::report

@@ -44,6 +44,8 @@ summary { cursor: pointer; padding: .15rem 0 } details pre, details p { margin-l
 .attempt { margin: 1.2rem 0 } svg { width: 100%; height: auto } svg text { fill: var(--faint); font-size: 12px }
 svg line { stroke: var(--line) } polyline { fill: none; stroke: var(--curve); stroke-width: 2;
   stroke-linecap: round; stroke-linejoin: round }
+polyline.first { stroke: var(--fine); stroke-width: 4 } polyline.faint { stroke: var(--stopped); stroke-width: 1.2 }
+polyline.dot { stroke-width: 6 } polyline[class]:hover { stroke: var(--cause) }
 rect.cause { fill: var(--cause) } rect.victim { fill: var(--victim) } rect.fine { fill: var(--fine) }
 rect.shade { opacity: .16 } svg { display: block; margin-bottom: .6rem } p + h3 { margin-top: 1.2rem }
 )";
@@ -163,6 +165,17 @@ std::string ranks_html(const Attempt& attempt) {
   return html.empty() ? "" : element("h2", fmt::format("Ranks of attempt {}", attempt.attempt + 1)) + html;
 }
 
+std::string page_of(std::string_view title, std::string_view body) {
+  return fmt::format(R"(<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>dtrain: {}</title><style>{}</style></head>
+<body>
+{}</body></html>
+)",
+                     escaped(title), kStyle, body);
+}
+
 }  // namespace
 
 std::string html_page(const Report& report) {
@@ -180,14 +193,14 @@ std::string html_page(const Report& report) {
   body += loss_chart(report.losses);
   if (!report.attempts.empty()) body += timeline_html(report);
   if (failure) body += ranks_html(*failure);
-  return fmt::format(R"(<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>dtrain: {}</title><style>{}</style></head>
-<body>
-{}</body></html>
-)",
-                     escaped(report.run), kStyle, body);
+  return page_of(report.run, body);
+}
+
+std::string comparison_page(const std::string& title, const std::string& chart_title,
+                            const std::vector<NamedCurve>& curves, const std::vector<std::string>& texts) {
+  std::string body = element("h1", title) + comparison_chart(chart_title, curves);
+  for (const std::string& text : texts) body += element("pre", text);
+  return page_of(title, body);
 }
 
 }  // namespace dtrain::report

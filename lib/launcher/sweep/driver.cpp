@@ -1,0 +1,164 @@
+// The sweep's event loop: it keeps the slots busy, and does what the scheduler says.
+
+#include <sys/ioctl.h>
+
+#include <csignal>
+
+#include <fmt/ranges.h>
+
+#include "dtrain/common/files.hpp"
+#include "dtrain/common/phrases.hpp"
+#include "dtrain/launcher/os/job_signals.hpp"
+#include "dtrain/launcher/os/log.hpp"
+#include "dtrain/launcher/os/terminal.hpp"
+#include "dtrain/launcher/output/console.hpp"
+#include "dtrain/launcher/sweep/sweep.hpp"
+#include "record.hpp"
+#include "trial_process.hpp"
+#include "views.hpp"
+
+namespace dtrain::sweep {
+namespace {
+
+using Action = options::attachment::Order::Action;
+
+constexpr double kRedrawSeconds = 0.25;
+
+class Driver {
+ public:
+  Driver(const Plan& plan, const os::Environment& environment)
+      : plan_(plan),
+        environment_(environment),
+        record_(plan),
+        scheduler_(plan.goal(), record_.load()),
+        slots_(divide(find_nodes(environment), plan.workers(), plan.slots(),
+                      static_cast<int>(plan.points().size()))),
+        running_(slots_.size()),
+        signals_(io_, {SIGTERM, SIGINT, SIGHUP, SIGQUIT},
+                 {.on_stop = [this](int signal) { stop(signal); },
+                  .on_pass = [this](int signal) { order_all({Action::kPassSignal, signal}); },
+                  .on_resize = [] {}}),
+        console_(io_),
+        redraw_timer_(io_),
+        is_live_(console_.err().is_terminal() && os::lookup(environment, "TERM") != "dumb") {}
+
+  int run() {
+    log::info("{} at a time in {}: {}", counted(slots_.size(), "trial"), plan_.folder().native(),
+              tally(scheduler_));
+    if (is_live_) draw();
+    fill_slots();
+    io_.run();
+    if (stop_signal_ != 0) return 128 + stop_signal_;
+    return scheduler_.best() ? 0 : 1;
+  }
+
+ private:
+  void fill_slots() {
+    for (size_t slot = 0; slot < slots_.size() && stop_signal_ == 0; ++slot) {
+      if (const auto index = running_[slot] ? std::nullopt : scheduler_.start_next()) start(*index, slot);
+    }
+    if (std::ranges::none_of(running_, [](const auto& each) { return each != nullptr; })) finish();
+  }
+
+  void start(size_t index, size_t slot) {
+    record_.prepare(index);
+    running_[slot] = std::make_unique<TrialProcess>(
+        io_, slots_[slot].node, plan_.brief(index, slots_[slot]), environment_,
+        TrialProcess::Handlers{.on_scores =
+                                   [=, this](const channel::Scores& scores) {
+                                     if (scheduler_.add(index, scores)) running_[slot]->stop_early();
+                                   },
+                               .on_end =
+                                   [=, this](Trial::State state, double seconds, std::string cause) {
+                                     running_[slot].reset();
+                                     end(index, state, seconds, std::move(cause));
+                                   }});
+  }
+
+  void end(size_t index, Trial::State state, double seconds, std::string cause) {
+    const bool was_cut_short = stop_signal_ != 0 && state == Trial::State::kFailed;
+    scheduler_.end(index, was_cut_short ? Trial::State::kWaiting : state, seconds, std::move(cause));
+    if (!was_cut_short) {
+      const Trial& trial = scheduler_.trials()[index];
+      record_.save(index, trial);
+      if (!is_live_ || trial.state == Trial::State::kFailed) say(news_of(plan_, scheduler_, index));
+    }
+    fill_slots();
+  }
+
+  void stop(int signal) {
+    if (has_finished_) return io_.stop();
+    say(stop_signal_ != 0 ? "killing the trials"
+                          : "stopping the trials; the same command goes on with the sweep");
+    if (stop_signal_ == 0) stop_signal_ = signal;
+    order_all({Action::kStop, signal});
+  }
+
+  void order_all(const options::attachment::Order& order) {
+    for (const auto& process : running_) {
+      if (process) process->send(order);
+    }
+  }
+
+  void finish() {
+    has_finished_ = true;
+    redraw_timer_.cancel();
+    erase_table();
+    write_file_atomically(page_file(plan_), result_page(plan_, scheduler_));
+    console_.out().write(
+        this, plan_.prints_json() ? result_json(plan_, scheduler_) : result_text(plan_, scheduler_));
+    console_.when_flushed([this] { io_.stop(); });
+  }
+
+  void say(const std::string& text) {
+    erase_table();
+    log::info("{}", text);
+  }
+
+  /// The table stands below all else, and is drawn over in place.
+  void draw() {
+    winsize size{};
+    if (::ioctl(console_.err().fd(), TIOCGWINSZ, &size) != 0 || size.ws_row == 0 || size.ws_col == 0) {
+      size = {.ws_row = 24, .ws_col = 80};
+    }
+    const std::vector<std::string> lines = live_table(plan_, scheduler_, size.ws_row, size.ws_col);
+    if (lines != drawn_) {
+      console_.err().write(this, fmt::format("{}{}\n", eraser(), fmt::join(lines, "\n")));
+      drawn_ = lines;
+    }
+    redraw_timer_.set(kRedrawSeconds, [this] { draw(); });
+  }
+
+  std::string eraser() const { return drawn_.empty() ? "" : fmt::format("\r\x1b[{}A\x1b[J", drawn_.size()); }
+
+  void erase_table() {
+    // It goes up a line more and ends that, since the console would end a line that is left open.
+    if (!drawn_.empty()) console_.err().write(this, eraser() + "\x1b[A\n");
+    drawn_.clear();
+  }
+
+  boost::asio::io_context io_{1};
+  const Plan& plan_;
+  const os::Environment& environment_;
+  Record record_;
+  Scheduler scheduler_;
+  std::vector<Slot> slots_;
+  std::vector<std::unique_ptr<TrialProcess>> running_;  ///< For each slot.
+  os::JobSignals signals_;
+  output::Console console_;
+  os::Timer redraw_timer_;
+  bool is_live_;
+  std::vector<std::string> drawn_;
+  int stop_signal_ = 0;
+  bool has_finished_ = false;
+};
+
+}  // namespace
+
+int run(const options::CommandLine& line, const os::Environment& environment) {
+  os::raise_descriptor_limit();
+  const Plan plan(line, environment);
+  return Driver(plan, environment).run();
+}
+
+}  // namespace dtrain::sweep
