@@ -105,6 +105,10 @@ Json Network::section() const {
                         ? "there is no such file, so the published weights are downloaded"
                         : "there is no such file to start from. The weights go to the job's output folder");
   }
+  if (is_teacher_ && entry_["key"]) {
+    entry_["key"].note(
+        "the teacher is in evaluation mode. Since 1.0, torchdistill leaves it in training mode");
+  }
 
   Json section{{"type", python_type_}};
   section.update(given.arguments());

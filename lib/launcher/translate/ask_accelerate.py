@@ -3,11 +3,13 @@ that was as JSON, after a record separator. So the variables are always those of
 
 from __future__ import annotations
 
+import io
 import json
 import os
+import re
 import subprocess
 import sys
-import types
+from pathlib import Path
 from typing import Any, NoReturn
 
 SCRIPT = "the script of dtrain"
@@ -23,15 +25,16 @@ def refuse(reason: str) -> NoReturn:
 
 def intercept_launchers() -> None:
     import torch.distributed.run
+    from accelerate.commands import launch as command
     from accelerate.utils import launch
 
     def run(_: object) -> None:
         raise Launched(dict(os.environ), True)
 
-    def popen(command: Any, *arguments: Any, **options: Any) -> Any:
-        if SCRIPT in command:
+    def popen(words: Any, *arguments: Any, **options: Any) -> Any:
+        if SCRIPT in words:
             raise Launched(options["env"], False)
-        return real_popen(command, *arguments, **options)
+        return real_popen(words, *arguments, **options)
 
     real_popen = subprocess.Popen
     vars(subprocess).update(Popen=popen)
@@ -39,17 +42,13 @@ def intercept_launchers() -> None:
     # Ports and MPI are dtrain's business.
     vars(launch).update(is_port_in_use=lambda _: False, get_free_port=lambda: 0)
     vars(launch).update(_get_mpirun_args=lambda: [""] * 5)
-    # Accelerate would write all variables into this file. And DeepSpeed takes long to import.
-    runner: Any = types.SimpleNamespace(DEEPSPEED_ENVIRONMENT_NAME=os.devnull)
-    sys.modules["deepspeed.launcher.runner"] = runner
+    # It would write all variables into .deepspeed_env.
+    vars(command).update(open=lambda *_: io.StringIO())
 
 
 def flags_for(args: Any, is_distributed: bool) -> dict[str, Any]:
-    import torch
-
-    # Outside torchrun, Accelerate leaves several processes on the CPU to mpirun, and gives a GPU only one.
-    on_cpu = args.cpu or args.use_cpu or torch.cuda.device_count() == 0
-    processes = args.num_processes if is_distributed or on_cpu or args.use_deepspeed else 1
+    # Outside torchrun Accelerate starts one process, and leaves more on the CPU to mpirun.
+    processes = args.num_processes if is_distributed or args.cpu or args.use_cpu or args.use_deepspeed else 1
     machines = args.num_machines if processes > 1 else 1
     if processes % machines:
         refuse(f"num_processes is {processes}, which {machines} machines cannot share equally")
@@ -90,10 +89,11 @@ def ask(words: list[str]) -> dict[str, Any]:
     if args.config_file == "default" and not os.path.exists("default"):
         args.config_file = launch.default_config_file
     files = [launch.__file__, launch.default_config_file, args.config_file or ""]
-    if args.config_file or (os.path.isfile(launch.default_config_file) and not args.cpu):
-        place = launch.load_config_from_file(args.config_file).compute_environment
-        if "SAGEMAKER" in str(place).upper():
-            refuse("the configuration is for SageMaker, where dtrain cannot launch. Use `accelerate launch`")
+    path = args.config_file or ("" if args.cpu else launch.default_config_file)
+    if os.path.isfile(path) and re.search(
+        rb"compute_environment\W+AMAZON_SAGEMAKER", Path(path).read_bytes()
+    ):
+        refuse(f"{path} is for SageMaker, where dtrain cannot launch. Use `accelerate launch`")
     for name in ("tpu_launcher", "tpu_pod_launcher"):
         setattr(
             launch, name, lambda _: refuse("dtrain cannot launch on a TPU (XLA). Use `accelerate launch`")

@@ -16,7 +16,10 @@ from harness import ROOT
 from torchdistill.models.registry import get_model
 
 TRAIN = """
-    import json, torch, torchdistill, torchvision
+    import json, sys, types, torch, torchvision
+    sys.modules["torch._six"] = types.SimpleNamespace(string_classes=(str, bytes))  # For 0.3.3.
+    sys.modules["torchdistill.models.custom"] = types.SimpleNamespace(CUSTOM_MODEL_CLASS_DICT={}, CUSTOM_MODEL_FUNC_DICT={})
+    torchvision.datasets.Kinetics400 = torchvision.datasets.Kinetics
     from torchdistill.common import main_util, yaml_util
     from torchdistill.core.distillation import get_distillation_box
     from torchdistill.datasets import util
@@ -30,6 +33,7 @@ TRAIN = """
     for each in config["models"].values():
         models.append(get_model(each["name" if is_old else "key"], **each["params" if is_old else "kwargs"]))
         models[-1].load_state_dict(torch.load(each["ckpt" if is_old else "src_ckpt"], weights_only=False)["model"])
+    models[0].eval()  # As 0.3.3 does. Today's release leaves the teacher's mode to its caller.
     box = get_distillation_box(*models, datasets, config["train"], torch.device("cpu"), None, False, 1)
     losses = []
     for epoch in range(box.num_epochs):

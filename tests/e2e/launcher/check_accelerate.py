@@ -1,4 +1,4 @@
-"""More of Accelerate's configurations, and real FSDP and DeepSpeed jobs through a kill.
+"""More of Accelerate's configurations, and real DeepSpeed jobs through a kill.
 
 scripts/peer-python -m pytest tests/e2e/launcher/check_accelerate.py
 """
@@ -37,9 +37,9 @@ CASES = {
 
 TRAIN = """
     import os, signal, torch, transformers
-    from accelerate import Accelerator
+    from accelerate import Accelerator, InitProcessGroupKwargs
 
-    accelerator = Accelerator()
+    accelerator = Accelerator(kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")])
     torch.manual_seed(0)
     sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 32, "n_positions": 8}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
@@ -98,15 +98,10 @@ def test_two_machines(box):
     ]
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"distributed_type": "FSDP", "fsdp_config": FSDP},
-        {"distributed_type": "DEEPSPEED", "deepspeed_config": ZERO},
-        {"distributed_type": "DEEPSPEED", "deepspeed_config": ZERO | {"zero_stage": 3}},
-    ],
-)
-def test_a_killed_job_ends_as_one_under_accelerate_does(box, keys):
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_killed_job_ends_as_one_under_accelerate_does(box, stage):
+    """Accelerate applies FSDP only on an accelerator."""
+    keys = {"distributed_type": "DEEPSPEED", "deepspeed_config": ZERO | {"zero_stage": stage}, "main_process_port": 0}
     words, env = (
         ("--config_file", save(box, **keys), box.write("train.py", TRAIN)),
         {"PYTHON_EXEC": sys.executable},
