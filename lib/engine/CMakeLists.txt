@@ -13,8 +13,12 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 # copy. The LibTorch that was found goes first, in case another lies beside the other dependencies.
 function(dtrain_uses_torch target)
   get_property(prefix GLOBAL PROPERTY DTRAIN_LIBTORCH_PREFIX)
+  set(rpath "")
   target_include_directories(${target} SYSTEM BEFORE PRIVATE $<TARGET_PROPERTY:LibTorch::cpu,INTERFACE_INCLUDE_DIRECTORIES>)
-  target_link_options(${target} BEFORE PRIVATE LINKER:-rpath,${prefix}/lib)
+  foreach(folder IN LISTS prefix CMAKE_PREFIX_PATH)
+    string(APPEND rpath ",-rpath,${folder}/lib")
+  endforeach()
+  target_link_options(${target} BEFORE PRIVATE -Wl${rpath})
   target_compile_options(${target} PRIVATE $<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-fPIC>)  # As the header.
   if(NOT target STREQUAL dtrain_torch_headers)
     target_precompile_headers(${target} REUSE_FROM dtrain_torch_headers)

@@ -4,12 +4,13 @@
 # Gives LibTorch_VERSION, LibTorch_PREFIX, the target LibTorch::cpu and, if it was built for CUDA, LibTorch::cuda.
 
 set(_libtorch_hints ${Torch_DIR})
-foreach(_libtorch_prefix IN LISTS CMAKE_PREFIX_PATH)
+cmake_path(CONVERT "$ENV{CMAKE_PREFIX_PATH}" TO_CMAKE_PATH_LIST _libtorch_more)
+foreach(_libtorch_prefix IN LISTS CMAKE_PREFIX_PATH _libtorch_more)
   file(GLOB _libtorch_packages ${_libtorch_prefix}/lib/python3.*/site-packages)
   list(APPEND _libtorch_hints ${_libtorch_prefix} ${_libtorch_packages})
 endforeach()
 find_file(LibTorch_VERSION_FILE TorchConfigVersion.cmake
-  HINTS ${_libtorch_hints} ENV CMAKE_PREFIX_PATH
+  HINTS ${_libtorch_hints}
   PATHS ${CMAKE_SYSTEM_PREFIX_PATH}
   PATH_SUFFIXES Torch share/cmake/Torch torch/share/cmake/Torch
   NO_DEFAULT_PATH)

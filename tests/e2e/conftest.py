@@ -13,9 +13,10 @@ def quicker_python(tmp_path_factory):
     base = tmp_path_factory.mktemp("user-base")
     folder = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": str(base)}))
     folder.mkdir(parents=True)
-    (folder / "quick.pth").write_text(
-        "import atexit, gc; gc.set_threshold(200_000); atexit.register(gc.freeze)\n"
-    )
+    lines = "import atexit, gc; gc.set_threshold(200_000); atexit.register(gc.freeze)\n"
+    if not Path("/dev/nvidiactl").exists():  # Triton takes another tenth, and is only for GPUs.
+        lines += "import sys; sys.modules['triton'] = None\n"
+    (folder / "quick.pth").write_text(lines)
     # OpenMP's idle threads would spin on the cores that other tests' workers wait for.
     Sandbox.variables = {"PYTHONUSERBASE": str(base), "GOMP_SPINCOUNT": "1000"}
 

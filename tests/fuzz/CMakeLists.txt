@@ -19,7 +19,7 @@ target_link_libraries(log_fuzzer PRIVATE dtrain::rendering)
 dtrain_fuzzer(store store)
 
 if(DTRAIN_ENGINE)
-  dtrain_fuzzer(job config)
+  dtrain_fuzzer(job torchdistill)
   dtrain_fuzzer(checkpoint checkpoint)
   dtrain_fuzzer(data data)
   dtrain_uses_torch(checkpoint_fuzzer)

@@ -2,11 +2,13 @@
 
 import gzip
 import io
+import pickle
 import sys
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import torch
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -35,11 +37,23 @@ def data():
 def checkpoint():
     tensors = {"a": PIXELS[0, 0], "b": np.ones((2, 1), "f4"), "none": np.ones((0, 3), "i8")}
     yield safetensors.numpy.save(tensors, {"checksum": "0" * 16})
+    for protocol in (2, 4, 5):
+        yield pickle.dumps({"data": PIXELS}, protocol)
+    for zipped in (False, True):
+        state = {"model": torch.nn.BatchNorm1d(2).state_dict()}
+        yield written(
+            lambda file, state=state, zipped=zipped: torch.save(
+                state, file, _use_new_zipfile_serialization=zipped
+            )
+        )
 
 
 def job():
     for path in (ROOT / "configs").glob("*.yaml"):
         yield b"model.layers.0={type: ReLU}\n" + path.read_bytes()
+    forms = ROOT / "tests/e2e/engine/torchdistill"
+    for path in forms.glob("*-*.yaml"):
+        yield b"\n" + (forms / f"{path.name[:3]}.yaml").read_bytes() + path.read_bytes()
 
 
 def log():

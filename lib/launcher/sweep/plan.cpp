@@ -91,7 +91,12 @@ Plan::Plan(const CommandLine& line, const os::Environment& environment)
   os::Environment translated = environment;
   translate::apply(launch_, translated);
   std::ranges::set_difference(translated, environment, std::inserter(variables_, variables_.end()));
-  if (launch_.text("nnodes", "1") != "1") throw launch_.error("nnodes", "each trial runs on one node");
+  if (launch_.text("nnodes", "1") != "1" || launch_.has("hosts") || launch_.has("hostfile")) {
+    throw UsageError("each trial of a sweep runs on one node, and these flags or their file name several");
+  }
+  if (variables_.contains("CUDA_VISIBLE_DEVICES")) {
+    throw UsageError("a sweep gives each trial its GPUs. To keep it to some, set CUDA_VISIBLE_DEVICES");
+  }
   workers_ = launch_.integer("nproc-per-node", 1, 1, 1024);
   launch_.set("nproc-per-node", std::to_string(workers_));
   launch_.set("standalone", "");

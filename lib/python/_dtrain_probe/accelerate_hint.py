@@ -1,4 +1,4 @@
-"""Tells a script that imports Accelerate of a saved configuration that `accelerate launch` would have used."""
+"""Tells a script that imports Accelerate of a saved configuration that is not in use."""
 
 from __future__ import annotations
 

@@ -33,8 +33,8 @@ def _recordings(with_entries: bool, backends: tuple[str, ...] = (_GLOO, _NCCL)) 
 
 
 def _hooked_recordings(c10d: Any, with_entries: bool) -> list[dict[str, Any]]:
-    """From PyTorch 2.16 a hook records NCCL's collectives, under its backend's name. It records those of other
-    backends too, but never sees them finish."""
+    """From PyTorch 2.16 a hook records NCCL's collectives, under its backend's name. It records those of
+    other backends too, but never sees them finish."""
     groups = list(getattr(_world(), "pg_flight_recorder_hooks", ()))
     if not groups or "backend" not in getattr(c10d, _GLOO).__doc__:
         return []

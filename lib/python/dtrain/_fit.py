@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import sys
@@ -9,6 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._errors import JobError
+from ._log import TRIAL_FOLDER
+
+_trial_calls = itertools.count()
 
 
 class FitResult(NamedTuple):
@@ -27,6 +31,8 @@ def fit(**job: Any) -> FitResult:
     from ._engine import bridge, given, host
 
     bridge.load(bridge.find_engine())
+    if TRIAL_FOLDER:
+        job["output"] = f"{TRIAL_FOLDER}/fit-{next(_trial_calls)}"
     caller = sys._getframe(1)
     sections: dict[str, Any] = {}
     # The job's mistakes are told by file and line, which are then those of this call.

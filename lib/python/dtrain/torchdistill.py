@@ -9,8 +9,11 @@ import torch
 
 
 class HookedLoss(torch.nn.Module):
-    """Calls one of torchdistill's losses, which takes both models' hooks. `student` and `teacher` name those as
-    `path:input` or `path:output`, in the order of the job's `input` and `target`. The last target is the labels."""
+    """Calls one of torchdistill's losses, which takes both models' hooks.
+
+    `student` and `teacher` name those as `path:input` or `path:output`, in the order of the job's `input` and
+    `target`. The last target is the labels.
+    """
 
     def __init__(self, loss: Callable[..., torch.Tensor], student: list[str], teacher: list[str]) -> None:
         super().__init__()

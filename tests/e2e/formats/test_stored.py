@@ -76,3 +76,10 @@ def test_a_record_that_was_stored_without_its_metric_is_not_taken_for_another(bo
     assert last["epoch"] + 1 == 2 + 1 + 3, (
         "two stored epochs, one that sets a new record, and three of patience"
     )
+
+
+@each("folder", "sweep")
+def test_a_sweep_repeats_no_trial(box, folder):
+    shutil.copytree(folder, box.folder, dirs_exist_ok=True)
+    result = box.run("sweep", "--json", "trial.py", "grid(2,1)", env={"PYTHON_EXEC": "/bin/false"}, status=0)
+    assert [trial["metric"] for trial in json.loads(result.stdout)["trials"]] == [2, 1]

@@ -101,7 +101,11 @@ def test_two_machines(box):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_killed_job_ends_as_one_under_accelerate_does(box, stage):
     """Accelerate applies FSDP only on an accelerator."""
-    keys = {"distributed_type": "DEEPSPEED", "deepspeed_config": ZERO | {"zero_stage": stage}, "main_process_port": 0}
+    keys = {
+        "distributed_type": "DEEPSPEED",
+        "deepspeed_config": ZERO | {"zero_stage": stage},
+        "main_process_port": 0,
+    }
     words, env = (
         ("--config_file", save(box, **keys), box.write("train.py", TRAIN)),
         {"PYTHON_EXEC": sys.executable},

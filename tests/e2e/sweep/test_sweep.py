@@ -168,3 +168,23 @@ def test_the_best_trial_of_a_job_file_is_its_plain_launch(box):
     for folder in (best["output"], "again"):
         last = json.loads((box.folder / folder / "metrics.jsonl").read_text().splitlines()[-1])
         assert (last["eval"]["loss"], last["step"]) == (best["metric"], best["steps"])
+
+
+@needs_engine
+def test_trials_of_fit_have_outputs_of_their_own(box):
+    script = """
+        import sys, torch, dtrain
+        torch.manual_seed(0)
+        data = torch.utils.data.TensorDataset(torch.eye(4), torch.arange(4))
+        dtrain.fit(model=torch.nn.Linear(4, 4), data={"train": data, "eval": data}, loss={"type": "CrossEntropyLoss"}, output="shared",
+                   optimizer={"type": "SGD", "lr": float(sys.argv[1])}, train={"epochs": 2, "global_batch_size": 4})
+    """
+    result = json.loads(
+        box.run(
+            "sweep", "--json", "--no-early-stopping", box.write("a.py", script), "grid(0.01,1)", status=0
+        ).stdout
+    )
+    assert (
+        result["best"]["trial"] == 2
+        and len(list(box.folder.glob("runs/*/trial-*/fit-0/model.safetensors"))) == 2
+    )

@@ -1,0 +1,5 @@
+import sys
+
+import dtrain
+
+dtrain.log(loss=float(sys.argv[1]))
