@@ -27,7 +27,7 @@ DTRAIN_JSON(Interpreter, path, description)
 DTRAIN_JSON(Preload, steps, program)
 DTRAIN_JSON(Start, environment)
 DTRAIN_JSON_DECLARED(Exception, message, traceback, permanent, failure, peer, held_up)
-DTRAIN_JSON_DECLARED(Scores, step, total_steps, values)
+DTRAIN_JSON_DECLARED(Scores, step, total_steps, values, notes)
 DTRAIN_JSON_DECLARED(Progress, step, total_steps, loss, values)
 DTRAIN_JSON_DECLARED(Sample, stack, waiting, collectives, store_port, handled, handling, peer, thread_error,
                      loader_stack)

@@ -85,6 +85,7 @@ struct Scores {
   int64_t step = 0;
   int64_t total_steps = 0;                              ///< 0 if it is not known.
   std::map<std::string, std::optional<double>> values;  ///< Nothing if not finite.
+  std::vector<std::string> notes;  ///< On the job, as that it is not on the GPU. With an attempt's first row.
 };
 
 struct SampledStep {

@@ -25,6 +25,7 @@ void take_part(Definition& definition, const Entry& split, const std::vector<Ent
   definition.split = {{"lengths", split["lengths"] ? split["lengths"].value() : Json{9, 1}},
                       {"seed", static_cast<int64_t>(split["generator_seed"].number(0))},
                       {"part", part}};
+  if (!split["generator_seed"]) split["generator_seed"].note("without one, the split has the seed 0");
   for (size_t index = 0; index < parts.size(); ++index) {
     parts[index]["dataset_id"].skip();
     const Entry own = transforms_in(parts[index]);
@@ -180,7 +181,10 @@ Json read_data_set(const Entry& datasets, const Entry& loader) {
 void note_unused_data_sets(const Entry& datasets, const std::set<std::string>& used) {
   const auto is_used = [&](const Entry& holder) { return used.contains(holder["dataset_id"].text()); };
   for (const Entry& entry : datasets.children()) {
-    if (!entry.tag().empty() && !used.contains(entry.key())) entry.note("no loader takes this data set");
+    if (entry.imported_name().ends_with(".split_dataset")) {
+      entry.skip();  // Its parts are data sets of their own.
+    } else if (!entry.tag().empty() && !used.contains(entry.key()))
+      entry.note("no loader takes this data set");
     for (const Entry& split : entry["splits"].children()) {
       if (!is_used(split) && std::ranges::none_of(split["random_split"]["sub_splits"].children(), is_used)) {
         split.note("no loader takes this data set");

@@ -106,7 +106,7 @@ Json Network::section() const {
                         : "there is no such file to start from. The weights go to the job's output folder");
   }
   if (is_teacher_ && entry_["key"]) {
-    entry_["key"].note(
+    entry_["mode"].note(
         "the teacher is in evaluation mode. Since 1.0, torchdistill leaves it in training mode");
   }
 

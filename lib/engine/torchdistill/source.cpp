@@ -80,8 +80,9 @@ std::string Entry::text() const {
     return node_ != nullptr ? node_->text : "";
   if (tag() == "!expanduser") return with_home(node_->text);
   if (tag() == "!abspath") return std::filesystem::absolute(node_->text.empty() ? "." : node_->text);
-  if (tag() != "!join" && tag() != "!pathjoin") {
-    gap(tag().empty() ? "a plain value belongs here" : tag() + " would run Python");
+  if ((tag() != "!join" && tag() != "!pathjoin") || node_->kind != Node::Kind::kList) {
+    gap(tag().empty() ? "a plain value belongs here"
+                      : "dtrain cannot read this " + tag() + " without Python");
     return "";
   }
   std::filesystem::path joined;

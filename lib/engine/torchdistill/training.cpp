@@ -124,6 +124,8 @@ class Stages {
     const Entry test = root_["test"]["test_data_loader"];
     if (test) data_["test"] = scored_data(test);
     note_unused_data_sets(root_["datasets"], used_);
+    const Entry apex = root_["train"]["apex"];
+    apex["requires"].flag(false) ? apex.gap("set train.precision in its place") : apex.skip();
     Json job{{"data", data_}, {"train", train_}};
     if (const Entry every = root_["train"]["log_freq"]) job["train"]["log_every"] = every.value();
     if (data_.contains("eval")) job["checkpoint"]["best"] = "accuracy";

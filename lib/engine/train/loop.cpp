@@ -209,6 +209,7 @@ void Loop::log(const Row& row) {
   recorder_.log(row);
   if (group_.rank() != 0) return;
   channel::Scores scores{row.step, job_.steps()};
+  if (!std::exchange(has_scored_, true)) scores.notes.assign_range(job_.file->notes());
   if (row.eval) {
     scores.values.insert_range(row.eval->metrics);
   } else {

@@ -68,6 +68,7 @@ class Loop {
   std::optional<Replica> replica_;
   std::deque<Unsettled> unsettled_;
   bool stopping_ = false;
+  bool has_scored_ = false;
   bool commit_due_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include "dtrain/launcher/options/command_line.hpp"
 
+#include <array>
 #include <cmath>
 
 #include <fmt/ranges.h>
@@ -60,6 +61,16 @@ const Flag& flag_named(std::string_view given, std::span<const Flag> flags) {
   if (with_underscores(given) == "use_env") {
     throw UsageError("--{}: drop it; workers always get LOCAL_RANK", given);
   }
+  constexpr std::array kDeepSpeedsOwn{
+      "autotuning",  "bind_core_list", "bind_cores_to_rank", "elastic_training", "enable_each_rank_log",
+      "force_multi", "launcher",       "launcher_args",      "no_ssh_check",     "save_pid",
+      "ssh_port"};
+  if (std::ranges::contains(kDeepSpeedsOwn, with_underscores(given))) {
+    throw UsageError(
+        "--{}: dtrain does not take this flag of DeepSpeed's. Drop it, and see `dtrain launch --help`.",
+        given);
+  }
+  if (with_underscores(given) == "num_accelerators") return flag_named("num-gpus", flags);
   if (matches.empty()) {
     throw UsageError("--{} is not a flag of `dtrain launch`. {}", given, advice_for(given, flags));
   }

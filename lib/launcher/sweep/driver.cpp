@@ -12,6 +12,7 @@
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/terminal.hpp"
 #include "dtrain/launcher/output/console.hpp"
+#include "dtrain/launcher/report/diagnosis/wording.hpp"
 #include "dtrain/launcher/sweep/sweep.hpp"
 #include "record.hpp"
 #include "trial_process.hpp"
@@ -23,6 +24,7 @@ namespace {
 using Action = options::attachment::Order::Action;
 
 constexpr double kRedrawSeconds = 0.25;
+constexpr size_t kMostNotes = 10;
 
 class Driver {
  public:
@@ -43,8 +45,10 @@ class Driver {
         is_live_(console_.err().is_terminal() && os::lookup(environment, "TERM") != "dumb") {}
 
   int run() {
-    log::info("{} at a time in {}: {}", counted(slots_.size(), "trial"), plan_.folder().native(),
-              tally(scheduler_));
+    const Goal& goal = plan_.goal();
+    log::info("looking for the {} {}, {} at a time in {}: {}", goal.maximise ? "highest" : "lowest",
+              goal.metrics.size() == 1 ? goal.metrics.front() : "loss", counted(slots_.size(), "trial"),
+              plan_.folder().native(), tally(scheduler_));
     if (is_live_) draw();
     fill_slots();
     io_.run();
@@ -55,30 +59,39 @@ class Driver {
  private:
   void fill_slots() {
     for (size_t slot = 0; slot < slots_.size() && stop_signal_ == 0; ++slot) {
-      if (const auto index = running_[slot] ? std::nullopt : scheduler_.start_next()) start(*index, slot);
+      if (running_[slot] || broken_.contains(slot)) continue;
+      if (const auto index = scheduler_.start_next()) start(*index, slot);
     }
     if (std::ranges::none_of(running_, [](const auto& each) { return each != nullptr; })) finish();
   }
 
   void start(size_t index, size_t slot) {
     record_.prepare(index);
-    running_[slot] = std::make_unique<TrialProcess>(
-        io_, slots_[slot].node, plan_.brief(index, slots_[slot]), environment_,
-        TrialProcess::Handlers{.on_scores =
-                                   [=, this](const channel::Scores& scores) {
-                                     if (scheduler_.add(index, scores)) running_[slot]->stop_early();
-                                   },
-                               .on_end =
-                                   [=, this](Trial::State state, double seconds, std::string cause) {
-                                     running_[slot].reset();
-                                     end(index, state, seconds, std::move(cause));
-                                   }});
+    const TrialProcess::Handlers handlers{
+        .on_scores = [=, this](const channel::Scores& scores) { add(index, slot, scores); },
+        .on_end = [=, this](const TrialProcess::Ending& ending) { end(index, slot, ending); }};
+    running_[slot] = std::make_unique<TrialProcess>(io_, slots_[slot].node, plan_.brief(index, slots_[slot]),
+                                                    environment_, handlers);
   }
 
-  void end(size_t index, Trial::State state, double seconds, std::string cause) {
-    const bool was_cut_short = stop_signal_ != 0 && state == Trial::State::kFailed;
-    scheduler_.end(index, was_cut_short ? Trial::State::kWaiting : state, seconds, std::move(cause));
-    if (!was_cut_short) {
+  void add(size_t index, size_t slot, const channel::Scores& scores) {
+    for (const std::string& note : scores.notes) {
+      if (notes_.size() < kMostNotes && notes_.insert(note).second) say("note: " + note);
+    }
+    if (scheduler_.add(index, scores)) running_[slot]->stop_early();
+  }
+
+  void end(size_t index, size_t slot, const TrialProcess::Ending& ending) {
+    running_[slot].reset();
+    if (stop_signal_ != 0 && ending.state == Trial::State::kFailed) {
+      scheduler_.requeue(index);
+    } else if (ending.slot_is_broken && broken_.size() + 1 < slots_.size()) {
+      say(fmt::format("trial {} moves to another slot, and its own is set aside: {}", index + 1,
+                      ending.cause));
+      broken_.insert(slot);
+      scheduler_.requeue(index);
+    } else {
+      scheduler_.end(index, ending.state, ending.seconds, ending.cause);
       const Trial& trial = scheduler_.trials()[index];
       record_.save(index, trial);
       if (!is_live_ || trial.state == Trial::State::kFailed) say(news_of(plan_, scheduler_, index));
@@ -112,7 +125,7 @@ class Driver {
 
   void say(const std::string& text) {
     erase_table();
-    log::info("{}", text);
+    log::info("{}", report::printable_line(text));
   }
 
   /// The table stands below all else, and is drawn over in place.
@@ -144,6 +157,8 @@ class Driver {
   Scheduler scheduler_;
   std::vector<Slot> slots_;
   std::vector<std::unique_ptr<TrialProcess>> running_;  ///< For each slot.
+  std::set<size_t> broken_;
+  std::set<std::string> notes_;
   os::JobSignals signals_;
   output::Console console_;
   os::Timer redraw_timer_;

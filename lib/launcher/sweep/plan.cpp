@@ -1,6 +1,7 @@
 #include "plan.hpp"
 
 #include <ranges>
+#include <regex>
 
 #include <boost/hash2/xxhash.hpp>
 #include <fmt/ranges.h>
@@ -36,12 +37,11 @@ constexpr std::array kNotForTrials{
     "tee",    "metrics-port", "master-port", "rdzv-endpoint", "rdzv-backend", "numa-binding"};
 
 bool sounds_like_a_gain(const std::string& metric) {
-  const auto has_any = [name = to_lower(metric)](std::initializer_list<const char*> parts) {
-    return std::ranges::any_of(parts, [&](const char* part) { return name.contains(part); });
-  };
-  return !has_any({"loss", "err"}) &&
-         has_any({"acc", "psnr", "ssim", "auc", "auroc", "f1", "iou", "dice", "bleu", "rouge", "precision",
-                  "recall", "reward", "score", "top1", "top5"});
+  static const std::regex kGain(
+      "acc|psnr|ssim|auc|auroc|f1|iou|dice|bleu|rouge|precision|recall|reward|return|score|top_?\\d|"
+      "(^|[^a-z])(m?ap|r2|win|mcc|ndcg|mrr)($|[^a-z])");
+  const std::string name = to_lower(metric.substr(0, 100));
+  return !name.contains("loss") && !name.contains("err") && std::regex_search(name, kGain);
 }
 
 Goal read_goal(const CommandLine& line) {
@@ -156,9 +156,14 @@ options::attachment::Brief Plan::brief(size_t trial, const Slot& slot) const {
 }
 
 std::string Plan::command_to_repeat(size_t trial) const {
-  std::vector<std::string> words = words_with(given_, program_at(trial, folder_of(trial) / "again"));
-  if (!given_.program().front().starts_with('-')) words.erase(std::ranges::find(words, "--"));
-  return fmt::format("dtrain launch {}", fmt::join(words | std::views::transform(shell_quoted), " "));
+  const fs::path folder = folder_of(trial) / "again";
+  const std::vector<std::string> program = program_at(trial, folder);
+  std::vector<std::string> words = words_with(given_, program);
+  if (!program.front().starts_with('-')) words.erase(std::ranges::find(words, "--"));
+  const bool names_folder = program != space_.words_at(points_[trial]);
+  return fmt::format("{}dtrain launch {}",
+                     names_folder ? "mkdir -p " + shell_quoted(folder.native()) + " && " : "",
+                     fmt::join(words | std::views::transform(shell_quoted), " "));
 }
 
 }  // namespace dtrain::sweep

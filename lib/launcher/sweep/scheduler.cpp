@@ -96,7 +96,7 @@ void Scheduler::end(size_t index, Trial::State state, double seconds, std::strin
     state = Trial::State::kFailed;
     cause = other_names_.empty() || !lacks_metric_
                 ? fmt::format("it reported no {}. Have rank 0 call dtrain.log({}=...)", wanted,
-                              goal_.metrics.front())
+                              lacks_metric_ ? goal_.metrics.front() : wanted)
                 : fmt::format("it reported no {}. Give --metric one of {}", wanted,
                               fmt::join(other_names_, ", "));
   }
@@ -104,6 +104,11 @@ void Scheduler::end(size_t index, Trial::State state, double seconds, std::strin
   trial.seconds = seconds;
   trial.cause = std::move(cause);
   note(trial);
+}
+
+void Scheduler::requeue(size_t index) {
+  trials_[index] = {trials_[index].point};
+  next_ = std::min(next_, index);
 }
 
 const Curve& Scheduler::curve_of(const Trial& trial) const {

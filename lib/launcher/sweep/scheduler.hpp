@@ -59,6 +59,8 @@ class Scheduler {
   bool add(size_t index, const channel::Scores& scores);
   /// A trial that finished with no report of the metric has failed.
   void end(size_t index, Trial::State state, double seconds, std::string cause);
+  /// Forgets a running trial, which waits again.
+  void requeue(size_t index);
 
   const Goal& goal() const { return goal_; }
   const std::vector<Trial>& trials() const { return trials_; }

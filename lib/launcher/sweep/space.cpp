@@ -61,6 +61,7 @@ Space::Space(std::vector<std::string> words) : words_(std::move(words)) {
 std::optional<Space::Dimension> Space::read_dimension(size_t index) const {
   static const std::map<std::string, Kind> kKinds{{"grid", Kind::kGrid},
                                                   {"choice", Kind::kChoice},
+                                                  {"randint", Kind::kInteger},
                                                   {"uniform", Kind::kUniform},
                                                   {"loguniform", Kind::kLogUniform}};
   const std::string& word = words_[index];
@@ -88,6 +89,10 @@ std::optional<Space::Dimension> Space::read_dimension(size_t index) const {
 
   dimension.low = parse_number<double>(dimension.values.front()).value_or(NAN);
   dimension.high = parse_number<double>(dimension.values.back()).value_or(NAN);
+  const auto is_whole = [](const std::string& value) { return parse_number<int32_t>(value).has_value(); };
+  if (dimension.kind == Kind::kInteger && !std::ranges::all_of(dimension.values, is_whole)) {
+    throw UsageError("{:.80}: give two whole numbers", word);
+  }
   const bool is_logarithmic = dimension.kind == Kind::kLogUniform;
   if (dimension.values.size() != 2 || !std::isfinite(dimension.high - dimension.low) ||
       dimension.low >= dimension.high || (is_logarithmic && dimension.low <= 0)) {
@@ -98,6 +103,8 @@ std::optional<Space::Dimension> Space::read_dimension(size_t index) const {
 
 std::string Space::Dimension::value_at(double share) const {
   if (kind == Kind::kChoice) return values[static_cast<size_t>(share * static_cast<double>(values.size()))];
+  if (kind == Kind::kInteger)
+    return fmt::to_string(std::llround(std::floor(std::lerp(low, high + 1, share))));
   const double value = kind == Kind::kUniform ? std::lerp(low, high, share)
                                               : std::exp(std::lerp(std::log(low), std::log(high), share));
   // Short enough to read, and still a thousand steps across the range.

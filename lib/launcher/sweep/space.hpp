@@ -12,8 +12,8 @@ inline constexpr int kMostTrials = 10'000;
 /// One value for each of a space's names.
 using Point = std::vector<std::string>;
 
-/// A program's arguments, of which some are to be searched: `grid(a,b)`, `choice(a,b)`, `uniform(a,b)` or
-/// `loguniform(a,b)`, as a whole word or after its first `=`.
+/// A program's arguments, of which some are to be searched: `grid(a,b)`, `choice(a,b)`, `randint(a,b)`,
+/// `uniform(a,b)` or `loguniform(a,b)`, as a whole word or after its first `=`.
 class Space {
  public:
   /// Throws UsageError.
@@ -30,7 +30,7 @@ class Space {
   std::vector<std::string> words_at(const Point& point) const;
 
  private:
-  enum class Kind { kGrid, kChoice, kUniform, kLogUniform };
+  enum class Kind { kGrid, kChoice, kInteger, kUniform, kLogUniform };
   struct Dimension {
     size_t word = 0;
     size_t start = 0;  ///< Where the value begins in that word.

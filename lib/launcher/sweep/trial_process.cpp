@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <csignal>
-#include <ranges>
 
 #include "dtrain/common/clock.hpp"
 #include "dtrain/common/error.hpp"
@@ -19,11 +18,14 @@ namespace attachment = options::attachment;
 
 constexpr size_t kLongestReport = size_t{256} << 20;
 
-std::string cause_in(const report::Report& report) {
-  for (const report::Attempt& attempt : report.attempts | std::views::reverse) {
-    if (const auto& cause = attempt.diagnosis.root_cause) return report::headline(*cause, attempt.nodes);
+void explain(const report::Report& report, TrialProcess::Ending& ending) {
+  ending.cause = report.reason;
+  for (const report::Attempt& attempt : report.attempts) {
+    if (const auto& cause = attempt.diagnosis.root_cause) {
+      ending.cause = report::headline(*cause, attempt.nodes);
+      ending.slot_is_broken = cause->kind == report::Kind::kHardware;
+    }
   }
-  return report.reason;
 }
 
 }  // namespace
@@ -31,7 +33,10 @@ std::string cause_in(const report::Report& report) {
 TrialProcess::TrialProcess(boost::asio::io_context& io, const std::string& node,
                            const attachment::Brief& brief, const os::Environment& environment,
                            Handlers handlers)
-    : handlers_(std::move(handlers)), started_(monotonic_seconds()), beat_timer_(io) {
+    : handlers_(std::move(handlers)),
+      started_(monotonic_seconds()),
+      is_remote_(!node.empty()),
+      beat_timer_(io) {
   os::Pipe input = os::open_socket_pair();
   os::Pipe errors = os::open_pipe();
   orders_ = std::make_shared<os::LineSocket>(io, std::move(input.writer), 0);
@@ -82,20 +87,20 @@ void TrialProcess::read(std::string_view line) try {
 
 void TrialProcess::end() {
   errors_->drain();
-  Trial::State state = Trial::State::kFailed;
-  std::string cause;
+  Ending ending{.seconds = monotonic_seconds() - started_};
   if (!report_) {
-    cause = "its launcher ended early" + (last_words_.empty() ? "" : ": " + last_words_);
+    ending.cause = "its launcher ended early" + (last_words_.empty() ? "" : ": " + last_words_);
+    ending.slot_is_broken = is_remote_;
   } else if (report_->outcome == report::Outcome::kSucceeded) {
-    state = Trial::State::kFinished;
+    ending.state = Trial::State::kFinished;
   } else if (report_->outcome != report::Outcome::kStopped) {
-    cause = cause_in(*report_);
+    explain(*report_, ending);
   } else if (told_to_stop_) {
-    state = Trial::State::kStopped;
+    ending.state = Trial::State::kStopped;
   } else {
-    cause = "it was stopped from outside the sweep";
+    ending.cause = "it was stopped from outside the sweep";
   }
-  std::exchange(handlers_.on_end, {})(state, monotonic_seconds() - started_, std::move(cause));
+  std::exchange(handlers_.on_end, {})(ending);
 }
 
 }  // namespace dtrain::sweep

@@ -12,11 +12,17 @@ namespace dtrain::sweep {
 /// One trial's launcher, here or through srun. It ends with this object, or with this process.
 class TrialProcess {
  public:
+  struct Ending {
+    Trial::State state = Trial::State::kFailed;
+    double seconds = 0;
+    std::string cause;            ///< Of a failure.
+    bool slot_is_broken = false;  ///< Its GPU or its node failed, and not its program.
+  };
   struct Handlers {
     /// What a restart repeats comes only once.
     std::function<void(const channel::Scores&)> on_scores;
-    /// With the cause of a failure. It may destroy this object.
-    std::function<void(Trial::State, double seconds, std::string cause)> on_end;
+    /// It may destroy this object.
+    std::function<void(const Ending&)> on_end;
   };
 
   TrialProcess(boost::asio::io_context& io, const std::string& node, const options::attachment::Brief& brief,
@@ -33,6 +39,7 @@ class TrialProcess {
 
   Handlers handlers_;
   double started_;
+  bool is_remote_;
   std::shared_ptr<os::LineSocket> orders_;
   std::shared_ptr<os::LineSocket> errors_;
   os::Timer beat_timer_;

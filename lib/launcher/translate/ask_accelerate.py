@@ -88,6 +88,8 @@ def ask(words: list[str]) -> dict[str, Any]:
         refuse(f"it does not take {args.training_script!r}. Put the script after all flags")
     if args.config_file == "default" and not os.path.exists("default"):
         args.config_file = launch.default_config_file
+        if not os.path.isfile(args.config_file):
+            refuse(f"there is no saved configuration at {args.config_file}. Run `accelerate config`")
     files = [launch.__file__, launch.default_config_file, args.config_file or ""]
     path = args.config_file or ("" if args.cpu else launch.default_config_file)
     if os.path.isfile(path) and re.search(
@@ -111,12 +113,13 @@ def ask(words: list[str]) -> dict[str, Any]:
         name: value
         for name, value in after.items()
         if name.startswith(("ACCELERATE_", "FSDP_"))
-        or known.get(name) != value
-        and not name.startswith("MASTER_")
+        or (known.get(name) != value and not name.startswith("MASTER_"))
     }
     flags = {name: str(value) for name, value in flags_for(args, is_distributed).items() if value is not None}
     is_ignored = args.gradient_accumulation_steps is not None and not args.use_deepspeed
     note = "Accelerate passes gradient_accumulation_steps on only with DeepSpeed" if is_ignored else ""
+    if "plain-process" in flags and args.num_processes > 1:
+        note = "Accelerate starts one process here. For several, add --cpu or --multi_gpu"
     return {"variables": variables, "flags": flags, "files": files, "note": note}
 
 

@@ -53,7 +53,10 @@ std::map<std::string, std::vector<int>> read_filter(const CommandLine& line, con
       const int number = parse_number<int>(slot).value_or(-1);
       if (number < 0 || number >= host->slots.value_or(rendezvous::kMaxWorkersPerNode) ||
           std::ranges::contains(chosen, number)) {
-        throw line.error(flag, fmt::format("{} has no slot '{}' to spare. Write HOST:0,1@HOST", name, slot));
+        throw line.error(
+            flag, fmt::format(
+                      "{} has no slot '{}' to spare. Its slots count from 0, within any CUDA_VISIBLE_DEVICES",
+                      name, slot));
       }
       chosen.push_back(number);
     }
@@ -132,6 +135,10 @@ os::Environment place(CommandLine& line, const os::Environment& environment) {
   if (line.has("num-nodes")) {
     const int nodes = line.integer("num-nodes", 1, 1, has_list ? std::ssize(hosts) : rendezvous::kMaxNodes);
     if (has_list) hosts.resize(nodes);
+    if (nodes > 1 && !has_list && !line.has("master-addr") && !line.has("rdzv-endpoint") &&
+        !environment.contains("SLURM_JOB_ID")) {
+      throw line.error("num-nodes", "name the hosts in a --hostfile");
+    }
     line.set_default("nnodes", std::to_string(nodes), "--num_nodes");
   }
   line.remove("hostfile");

@@ -39,6 +39,8 @@ def test_hosts_of_a_hostfile(box):
         ("--include far", "there is no host 'far'"),
         ("--include localhost:0 --num_gpus 1", "does not go with --num-gpus"),
         ("--exclude localhost", "leaves nothing"),
+        ("--num_nodes 2", "name the hosts"),
+        ("--launcher pdsh", "flag of DeepSpeed's"),
         ("--num_gpus 0", "from 1 to"),
     ],
 )

@@ -8,6 +8,7 @@ import signal
 import subprocess
 
 import pytest
+from elastic.test_hardware import LOST, Gpus
 from harness import DTRAIN, FAKE_DRIVER, ROOT, alive, eventually, needs_engine
 
 # Its loss is --x. It waits at a report that a file names, so that a stop has time to arrive.
@@ -95,7 +96,7 @@ def test_trials_keep_their_state_apart_and_a_restart_counts_no_report_twice(box)
     script = """
         import os, sys, dtrain
         state = dtrain.State("shared")
-        assert sys.argv[2] == os.environ["DTRAIN_TRIAL"] + "/out"
+        assert os.path.isdir(sys.argv[2] + "/logs")
         print("from", state.step, file=open("started", "a"), flush=True)
         for step in range(state.step, 4):
             dtrain.log(loss=float(sys.argv[1]))
@@ -111,9 +112,10 @@ def test_trials_keep_their_state_apart_and_a_restart_counts_no_report_twice(box)
         "--no-warm-spares",
         box.write("kept.py", script),
         "grid(2,1)",
-        "${trial_dir}/out",
+        "${trial_dir}",
     )
     result = json.loads(box.run("sweep", "--json", *words, status=0).stdout)
+    assert result["best"]["command"].startswith(f"mkdir -p {result['best']['output']}/again && ")
     assert started(box)[0] == started(box)[2] == ["from", "0"] and not (box.folder / "shared").exists()
     assert (
         json.loads((box.folder / result["best"]["output"] / "trial.json").read_text())["curves"]["loss"][
@@ -188,3 +190,27 @@ def test_trials_of_fit_have_outputs_of_their_own(box):
         result["best"]["trial"] == 2
         and len(list(box.folder.glob("runs/*/trial-*/fit-0/model.safetensors"))) == 2
     )
+
+
+def test_a_slot_whose_gpu_is_lost_is_set_aside(box):
+    gpus = Gpus(box.folder / "gpus", given="0,1")
+    gpus.set(status=LOST)
+    env = gpus.env | {"LD_LIBRARY_PATH": f"{gpus.env['LD_LIBRARY_PATH']}:{FAKE_DRIVER}", "FAKE_GPUS": 2}
+    box.write(
+        "train.py",
+        SCRIPT.replace(
+            'if os.path.exists(f"wait-{x}-{epoch}"):', 'if os.environ["CUDA_VISIBLE_DEVICES"] == "1":'
+        ),
+    )
+    result = box.run(
+        "sweep", "--json", "--no-early-stopping", "train.py", "--x", "grid(3,2,1)", env=env, status=0
+    )
+    assert [each["state"] for each in json.loads(result.stdout)["trials"]] == ["finished"] * 3
+    assert result.stderr.count("set aside") == 1
+
+
+@needs_engine
+def test_the_cpu_in_place_of_gpus_is_pointed_out_once(box):
+    env = {"LD_LIBRARY_PATH": FAKE_DRIVER, "FAKE_GPUS": 2}
+    job = (ROOT / "configs/fashion-mnist.yaml", "train.epochs=null", "train.steps=1", "seed=grid(1,2)")
+    assert box.run("sweep", *job, env=env, status=0).stderr.count("GPUs cannot be used") == 1

@@ -93,6 +93,8 @@ TEST_CASE("a grid is gone through once, and draws are distinct, in range and rep
   CHECK(grid.draw(100, 0) == std::vector<Point>{{"1", "x"}, {"1", "y"}, {"[2,3]", "x"}, {"[2,3]", "y"}});
   CHECK(grid.words_at({"1", "y"}) == std::vector<std::string>{"job.yaml", "a=1", "--b", "y", "f(x)"});
   CHECK(Space({"a.py", "choice(1,2,3)"}).draw(50, 0).size() == 3);
+  CHECK(std::set(std::from_range, Space({"a.py", "randint(-1,1)"}).draw(50, 0)) ==
+        std::set<Point>{{"-1"}, {"0"}, {"1"}});
 
   const Space drawn({"a.py", "--lr=loguniform(1e-6,1)", "--beta", "uniform(0.9999,0.99991)"});
   const std::vector<Point> points = drawn.draw(1000, 7);
