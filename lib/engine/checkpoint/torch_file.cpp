@@ -51,13 +51,15 @@ TensorFile state_dict_in(const Pickled& root, const Storages& storages) {
     if (!value->calls("_rebuild_tensor_v2")) continue;
     file.tensors[std::string((*dict)[index].text)] = tensor_in(*value->arguments, storages);
   }
-  if (file.tensors.empty())
+  if (file.tensors.empty()) {
     throw Error("it holds no state dict. Write one with torch.save(model.state_dict(), FILE)");
+  }
 
   constexpr std::string_view kWrapper = "module.";
   if (!std::ranges::all_of(file.tensors,
-                           [&](const auto& entry) { return entry.first.starts_with(kWrapper); }))
+                           [&](const auto& entry) { return entry.first.starts_with(kWrapper); })) {
     return file;
+  }
   TensorFile bare;
   for (const auto& [name, tensor] : file.tensors) bare.tensors[name.substr(kWrapper.size())] = tensor;
   return bare;

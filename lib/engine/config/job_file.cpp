@@ -34,8 +34,9 @@ JobFile::JobFile(const JobSource& source) : path_(source.path), root_(parse_docu
 }
 
 std::string JobFile::advice_for(const std::string& key, const Section& section) const {
-  if (key == "not_imported")
+  if (key == "not_imported") {
     return "dtrain import could not carry these over. See to them, and then remove the key";
+  }
   std::vector<std::string> homes;
   for (const auto& [name, other] : sections_) {
     const bool in_list = name.find_first_of("0123456789") != std::string::npos;

@@ -73,7 +73,7 @@ class Unpickler {
   Unpickler(std::string_view& bytes, std::deque<Pickled>& values) : bytes_(bytes), values_(values) {}
 
   const Pickled* run() {
-    for (Opcode opcode{}; (opcode = static_cast<Opcode>(number(1))) != Opcode::kStop;) {
+    for (Opcode opcode = kProto; (opcode = static_cast<Opcode>(number(1))) != kStop;) {
       if (!read_plain(opcode) && !read_container(opcode)) read_other(opcode);
       if (values_.size() + stack_.size() + marks_.size() + memo_.size() > kMostPickledValues) {
         throw Error("its pickle has over {} values", kMostPickledValues);
@@ -312,7 +312,7 @@ const Pickle::Value* Pickle::Value::find(std::string_view key) const {
 Tensor whole_numbers_in(const Pickle::Value& value) {
   if (value.kind == kSequence) return at::tensor(value.numbers(), at::kLong);
   const bool is_buffer = value.calls("_frombuffer");
-  if (!is_buffer && !(value.calls("_reconstruct") && value.state != nullptr)) {
+  if (!is_buffer && (!value.calls("_reconstruct") || value.state == nullptr)) {
     throw Error("its pickle has neither a list nor an array where one belongs");
   }
   const Pickled& parts = is_buffer ? *value.arguments : *value.state;

@@ -183,8 +183,9 @@ void note_unused_data_sets(const Entry& datasets, const std::set<std::string>& u
   for (const Entry& entry : datasets.children()) {
     if (entry.imported_name().ends_with(".split_dataset")) {
       entry.skip();  // Its parts are data sets of their own.
-    } else if (!entry.tag().empty() && !used.contains(entry.key()))
+    } else if (!entry.tag().empty() && !used.contains(entry.key())) {
       entry.note("no loader takes this data set");
+    }
     for (const Entry& split : entry["splits"].children()) {
       if (!is_used(split) && std::ranges::none_of(split["random_split"]["sub_splits"].children(), is_used)) {
         split.note("no loader takes this data set");

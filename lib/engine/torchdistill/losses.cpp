@@ -20,8 +20,9 @@ class Terms {
     const Component loss(criterion);
     const Entry wrapper = term["criterion_wrapper"];
     const Entry operands = wrapper ? Component(wrapper).arguments : term["params"];
-    if (wrapper && Component(wrapper).name != "SimpleLossWrapper")
+    if (wrapper && Component(wrapper).name != "SimpleLossWrapper") {
       return wrapper.gap("dtrain has only SimpleLossWrapper");
+    }
     if (loss.name == "KDLoss" && add_distillation(loss.arguments, factor)) return;
     if (loss.name == "ATLoss") return add_attention(loss.arguments, factor);
     if (operands || is_original) return add_plain(loss, operands, factor);
@@ -114,8 +115,9 @@ class Terms {
   static Json with_weights_for_factors(const Json& given) {
     if (!given.is_object()) return given;
     Json renamed = Json::object();
-    for (const auto& [key, value] : given.items())
+    for (const auto& [key, value] : given.items()) {
       renamed[key == "factor" ? "weight" : key] = with_weights_for_factors(value);
+    }
     return renamed;
   }
 

@@ -62,7 +62,7 @@ std::string Network::module(const Entry& path) {
         fmt::format("{} has no module {:?}. It has {}", component_.name, name, fmt::join(modules_, ", ")));
   }
   // Elsewhere, an in-place ReLU may change a value after its hook.
-  if (!matches(name, "conv1|bn1|relu|maxpool|avgpool|fc|layer\\d(\\.\\d+)?") ||
+  if (!matches(name, R"(conv1|bn1|relu|maxpool|avgpool|fc|layer\d(\.\d+)?)") ||
       (name == "bn1" && path.key() == "output")) {
     resnet_depth_ = 0;
   }

@@ -76,8 +76,9 @@ std::vector<Entry> Entry::children() const {
 }
 
 std::string Entry::text() const {
-  if (node_ == nullptr || (node_->tag.empty() && node_->children.empty()))
+  if (node_ == nullptr || (node_->tag.empty() && node_->children.empty())) {
     return node_ != nullptr ? node_->text : "";
+  }
   if (tag() == "!expanduser") return with_home(node_->text);
   if (tag() == "!abspath") return std::filesystem::absolute(node_->text.empty() ? "." : node_->text);
   if ((tag() != "!join" && tag() != "!pathjoin") || node_->kind != Node::Kind::kList) {
@@ -139,8 +140,9 @@ Json Entry::arguments(std::initializer_list<std::string_view> left_out) const {
   Json all = Json::object();
   if (node_ == nullptr) return all;
   for (const Node& child : node_->children) {
-    if (!std::ranges::contains(left_out, child.key))
+    if (!std::ranges::contains(left_out, child.key)) {
       all[child.key] = Entry(*findings_, &child, line_, child.key).value();
+    }
   }
   return all;
 }

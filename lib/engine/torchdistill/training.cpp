@@ -153,10 +153,12 @@ class Stages {
   }
 
   Json scored_data(const Entry& loader) {
-    for (const Entry& order : {loader["sampler"], loader["random_sample"], option(loader, "batch_size")})
+    for (const Entry& order : {loader["sampler"], loader["random_sample"], option(loader, "batch_size")}) {
       order.skip();
-    if (option(loader, "drop_last").flag(false))
+    }
+    if (option(loader, "drop_last").flag(false)) {
       option(loader, "drop_last").note("dtrain scores every sample");
+    }
     return data_set(loader);
   }
 
@@ -194,9 +196,10 @@ class Stages {
 
   void read_optimizer(const Entry& stage, Json& own) {
     const Entry entry = stage["optimizer"];
-    if (!entry)
+    if (!entry) {
       return stages_.size() > 1 ? entry.gap("each stage starts an optimizer of its own in dtrain")
                                 : entry.refuse("this key is required");
+    }
     own["optimizer"] = read_built_in(entry, optimizers());
     entry["filters_params"].skip();
     const Entry modules = entry.either({"module_wise_configs", "module_wise_params"});
@@ -207,18 +210,21 @@ class Stages {
     share(train_, "global_batch_size", batch * passes, entry);
     share(train_, "micro_batch_size", passes > 1 ? Json(batch) : Json(), entry);
     share(train_, "clip_grad_norm", entry["max_grad_norm"].value(), entry["max_grad_norm"]);
-    if (passes > 1)
+    if (passes > 1) {
       entry["grad_accum_step"].note("an epoch's last update takes what is left, and none of the next epoch");
-    if (modules && entry["max_grad_norm"])
+    }
+    if (modules && entry["max_grad_norm"]) {
       entry["max_grad_norm"].gap("dtrain's norm would also count the modules that are not listed");
+    }
 
     const Entry scheduler = stage["scheduler"];
     if (!scheduler) return;
     const auto every = static_cast<int64_t>(std::clamp(scheduler["scheduling_step"].number(0), 0.0, 1e9));
     Json section = read_built_in(scheduler, schedulers());
     if (section.is_null()) return;
-    if (every > 0 && passes % every != 0)
+    if (every > 0 && passes % every != 0) {
       scheduler["scheduling_step"].gap("dtrain schedules by epoch or by update");
+    }
     if (modules && (section.contains("max_lr") || section.value("eta_min", Json(0)) != 0)) {
       scheduler.gap("it would also give a rate to the modules that the optimizer does not list");
     }

@@ -23,8 +23,9 @@ TensorFile parse(const std::filesystem::path& path, const Bytes& bytes) try {
   }
   return file;
 } catch (const Error& error) {
-  if (!is_torch_file(bytes.view))
+  if (!is_torch_file(bytes.view)) {
     refuse_foreign_file(path, bytes.view, "dtrain reads safetensors, and what torch.save writes");
+  }
   throw UsageError("cannot load {}: {}", path.native(), error.what());
 }
 

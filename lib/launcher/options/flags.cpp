@@ -130,8 +130,9 @@ constexpr auto kAccelerateValues = std::to_array<std::string_view>(
 std::span<const Flag> launch_flags() {
   static const std::vector<Flag> kAll = [] {
     std::vector<Flag> all(std::from_range, kFlags);
-    for (const std::string_view name : kAccelerateSwitches)
+    for (const std::string_view name : kAccelerateSwitches) {
       all.push_back({.name = name, .origin = kAccelerate});
+    }
     for (const std::string_view name : kAccelerateValues) {
       all.push_back({.name = name, .value = "VALUE", .origin = kAccelerate});
     }

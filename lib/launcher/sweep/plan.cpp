@@ -58,8 +58,9 @@ std::optional<int> read_count(const CommandLine& line, const char* flag) {
 }
 
 const std::vector<std::string>& program_of(const CommandLine& line) {
-  if (line.program().empty())
+  if (line.program().empty()) {
     throw UsageError("name a script or a job file to sweep. See `dtrain sweep --help`.");
+  }
   return line.program();
 }
 

@@ -25,8 +25,9 @@ std::optional<Trial> read_trial(const std::filesystem::path& file) try {
   const auto text = read_file(file);
   if (!text) return std::nullopt;
   const auto json = nlohmann::json::parse(*text);
-  if (json.at("format") > kTrialFormat)
+  if (json.at("format") > kTrialFormat) {
     throw Error("{} is from a newer dtrain. Upgrade this one", file.native());
+  }
   return json.get<Trial>();
 } catch (const nlohmann::json::exception& error) {
   log::warning("{} is damaged, so its trial runs again: {}", file.native(), error.what());

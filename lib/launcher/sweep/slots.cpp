@@ -100,9 +100,10 @@ std::vector<Slot> divide(std::span<const Node> nodes, int workers, std::optional
                             : std::max(node.usable_cpus / workers, 1));
   }
   const int all = std::ranges::fold_left(room, 0, std::plus());
-  if (all == 0)
+  if (all == 0) {
     throw UsageError("no node has a GPU for each of a trial's {}. Lower --nproc-per-node",
                      counted(workers, "worker"));
+  }
 
   std::vector<int> taken(nodes.size());
   const auto load = [&](size_t node) { return (taken[node] + 1.0) / room[node]; };

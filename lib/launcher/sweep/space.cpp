@@ -103,8 +103,9 @@ std::optional<Space::Dimension> Space::read_dimension(size_t index) const {
 
 std::string Space::Dimension::value_at(double share) const {
   if (kind == Kind::kChoice) return values[static_cast<size_t>(share * static_cast<double>(values.size()))];
-  if (kind == Kind::kInteger)
+  if (kind == Kind::kInteger) {
     return fmt::to_string(std::llround(std::floor(std::lerp(low, high + 1, share))));
+  }
   const double value = kind == Kind::kUniform ? std::lerp(low, high, share)
                                               : std::exp(std::lerp(std::log(low), std::log(high), share));
   // Short enough to read, and still a thousand steps across the range.

@@ -53,8 +53,9 @@ TrialProcess::TrialProcess(boost::asio::io_context& io, const std::string& node,
   keeper_.emplace(io, std::move(launches), [this](const os::ChildEvent& event) {
     using Type = os::ChildEvent::Type;
     if (event.type == Type::kStartFailed) last_words_ = error_text(event.error);
-    if (event.type == Type::kExited || event.type == Type::kStartFailed)
+    if (event.type == Type::kExited || event.type == Type::kStartFailed) {
       beat_timer_.set(0, [this] { end(); });
+    }
   });
   beat();
 }

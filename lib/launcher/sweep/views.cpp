@@ -147,8 +147,9 @@ std::string result_json(const Plan& plan, const Scheduler& scheduler) {
                               {"mode", scheduler.goal().maximise ? "max" : "min"},
                               {"page", page_file(plan).native()},
                               {"best", best ? json_of(plan, scheduler, *best) : nullptr}};
-  for (size_t index = 0; index < scheduler.trials().size(); ++index)
+  for (size_t index = 0; index < scheduler.trials().size(); ++index) {
     json["trials"].push_back(json_of(plan, scheduler, index));
+  }
   return dump_json(json, 1) + '\n';
 }
 

@@ -42,12 +42,14 @@ std::map<std::string, std::vector<int>> read_filter(const CommandLine& line, con
   std::map<std::string, std::vector<int>> named;
   const std::string text = line.text(flag);
   for (const std::string_view entry : split(text, '@')) {
-    const auto [name, slots] = split_once(entry, ':').value_or(std::pair(entry, std::string_view()));
+    const std::string_view name = entry.substr(0, entry.find(':'));
+    const std::string_view slots = entry.substr(std::min(name.size() + 1, entry.size()));
     const auto host = std::ranges::find_if(hosts, [&](const Host& each) {
       return each.name == name || (is_this_host(each.name) && is_this_host(name) && hosts.size() == 1);
     });
-    if (host == hosts.end())
+    if (host == hosts.end()) {
       throw line.error(flag, fmt::format("there is no host '{}' in a --hostfile", name));
+    }
     std::vector<int>& chosen = named[host->name];
     for (const std::string_view slot : split(slots, ',')) {
       const int number = parse_number<int>(slot).value_or(-1);

@@ -10,7 +10,7 @@ void apply(options::CommandLine& line, os::Environment& environment) {
       environment[name] = value;
       if (!line.has("hosts") && !line.has("hostfile")) continue;
       const std::string others = line.text("export");
-      line.set("export", others.empty() ? name : others + "," + name);
+      line.set("export", others.empty() ? name : fmt::format("{},{}", others, name));
     }
   }
 }

@@ -71,8 +71,9 @@ TEST_CASE("where curves do not cross, any interleaving finds the best, also acro
         for (const auto& [index, step] : std::exchange(running, {})) kept[index] = {};
         scheduler = {scheduler.goal(), kept};
       }
-      if (const auto next = running.size() < 3 ? scheduler.start_next() : std::nullopt)
+      if (const auto next = running.size() < 3 ? scheduler.start_next() : std::nullopt) {
         running.emplace_back(*next, 0);
+      }
       if (running.empty()) break;
       const auto chosen = running.begin() + static_cast<ptrdiff_t>(random() % running.size());
       auto& [index, step] = *chosen;
@@ -118,8 +119,9 @@ TEST_CASE("slots have their own devices for as long as there are enough") {
       {"a", {"0", "1", "2", "3"}, {0, 1, 2, 3}, 4}, {"b", {"5", "7"}, {0, 1}, 2}, {"c", {}, {0}, 1}};
   const auto gpus = [](const std::vector<Slot>& slots) {
     std::string text;
-    for (const Slot& slot : slots)
+    for (const Slot& slot : slots) {
       text += slot.node + std::ranges::fold_left(slot.gpus, std::string(), std::plus());
+    }
     return text;
   };
   CHECK(gpus(divide(nodes, 2, std::nullopt, 100)) == "a01a23b57");

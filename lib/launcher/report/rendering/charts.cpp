@@ -121,8 +121,9 @@ std::string grid_lines(const Axis& up) {
 
 std::string coordinates(std::ranges::range auto&& points, const Axis& across, const Axis& up) {
   std::string text;
-  for (const auto& [at, value] : points)
+  for (const auto& [at, value] : points) {
     text += fmt::format("{:.1f},{:.1f} ", across.x(static_cast<double>(at)), up.y(value));
+  }
   return std::ranges::size(points) == 1 ? text + text
                                         : text;  // A line of no length is drawn as its round end.
 }
