@@ -45,7 +45,6 @@ if(DTRAIN_ENGINE)
   add_subdirectory(engine)
   dtrain_end_to_end_tests(engine)
   dtrain_end_to_end_tests(python)
-  set_tests_properties(e2e/python/recovery e2e/python/gpu e2e/engine/against_pytorch PROPERTIES COST 1000)
+  # It is long and would start last, which leaves a core idle at the end.
+  set_tests_properties(e2e/python/recovery PROPERTIES COST 1000)
 endif()
-# The longest start first, so that no core is idle at the end.
-set_tests_properties(e2e/state/same_bits e2e/state/safety e2e/elastic/spares e2e/elastic/ddp PROPERTIES COST 1000)

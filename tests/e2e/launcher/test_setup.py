@@ -176,7 +176,7 @@ def test_the_launcher_needs_only_glibc_2_17():
 
 def test_zsh_completion_is_whole(box):
     script = box.launch("--print-completion", "zsh").stdout
-    assert "compadd launch inspect status" in script and "--nproc-per-node" in script
+    assert "compadd launch sweep inspect" in script and "--nproc-per-node" in script
 
 
 def test_doctor(box):
