@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 4.4)
-project(dtrain VERSION 0.1.0 LANGUAGES CXX)
+project(dtrain VERSION 0.2.0 LANGUAGES CXX)
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
   message(FATAL_ERROR "dtrain needs GCC 16, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
@@ -8,14 +8,7 @@ endif()
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/scripts/cmake)
 
-# pip builds the engine only where LibTorch is at hand, since the launcher is of use without it.
-set(engine_default ON)
-if(SKBUILD)
-  find_package(LibTorch QUIET)
-  set(engine_default ${LibTorch_FOUND})
-endif()
-
-option(DTRAIN_ENGINE "Build the training engine, which needs LibTorch" ${engine_default})
+option(DTRAIN_ENGINE "Build the training engine, which needs LibTorch" ON)
 option(DTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(DTRAIN_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -41,7 +34,9 @@ add_subdirectory(apps/dtrain)
 if(DTRAIN_ENGINE)
   add_subdirectory(lib/engine)
   add_subdirectory(apps/dtrain-worker)
-  add_subdirectory(apps/example-worker)
+  if(DTRAIN_TESTS)
+    add_subdirectory(apps/example-worker)
+  endif()
   # The launcher compares this with the LibTorch that the engine would load.
   get_directory_property(DTRAIN_LIBTORCH_VERSION DIRECTORY lib/engine DEFINITION LibTorch_VERSION)
   file(GENERATE OUTPUT ${DTRAIN_LIBEXEC_DIR}/libtorch-version CONTENT "${DTRAIN_LIBTORCH_VERSION}\n")

@@ -1,4 +1,4 @@
-# What scripts/setup installs into .deps/.
+# What scripts/setup installs into .deps/. A build by pip gets the packages above the tests' ones.
 channels:
   - conda-forge
   - nodefaults
@@ -41,10 +41,13 @@ dependencies:
       - lightning==2.6.6
       - numpy==2.6.0
       - pandas==3.1.2
+      - py-rattler==0.30.2
       - pytest==9.2.0
       - pytest-xdist==3.8.0
       - safetensors==0.8.0
+      - scikit-build-core==1.2.1
       - torchvision==0.29.2
       - transformers==5.27.1
+      - uv==0.14.1
       - mypy==2.5.0
       - ruff==0.17.9

@@ -3,6 +3,7 @@ find_package(CLI11 2.7 REQUIRED)
 add_executable(dtrain cli11.cpp detach.cpp doctor.cpp engine_commands.cpp inspect.cpp launch.cpp logs.cpp main.cpp
                       profile.cpp runs.cpp status.cpp stop.cpp store.cpp sweep.cpp top.cpp wait.cpp)
 dtrain_compile_options(dtrain)
+dtrain_reuse_header(dtrain dtrain_launcher_headers)
 target_compile_definitions(dtrain PRIVATE CLI11_COMPILE)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS DTRAIN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(dtrain PRIVATE dtrain::agent dtrain::doctor dtrain::saved_log dtrain::sweep CLI11::CLI11)

@@ -38,7 +38,7 @@ struct Flags {
   }
   environment["WORLD_SIZE"] = std::to_string(planned_workers);
   arguments.insert(arguments.begin(), options::prepare_engine(environment));
-  os::Command(arguments, environment).execute(arguments.front());
+  os::ExecArguments(arguments, environment).execute(arguments.front());
   throw Error("cannot run {}: {}", arguments.front(), error_text());
 }
 

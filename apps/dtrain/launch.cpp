@@ -53,7 +53,7 @@ int launch(std::span<const std::string> words) {
     return 0;
   }
   const bool attached = line.has("attached");
-  if (attached) line = options::CommandLine(options::attachment::obey_brief(), {});
+  if (attached) line = options::CommandLine(options::attachment::apply_launch_request(), {});
   if (line.has("detach")) {
     if (line.text("log-dir") == "/dev/null") {
       throw line.error("log-dir", "a job under --detach is reached through its record. Name a folder.");

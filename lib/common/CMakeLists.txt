@@ -1,5 +1,6 @@
 dtrain_module(common
-  SOURCES channel.cpp files.cpp fmt.cpp kept_state.cpp phrases.cpp random_hex.cpp suggestions.cpp unix_socket.cpp
+  SOURCES channel.cpp files.cpp fmt.cpp json.cpp kept_state.cpp phrases.cpp random_hex.cpp suggestions.cpp
+          unix_socket.cpp
   PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
 dtrain_use_headers(dtrain_common PUBLIC fmt::fmt)
 set_source_files_properties(fmt.cpp PROPERTIES COMPILE_OPTIONS

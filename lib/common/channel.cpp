@@ -29,8 +29,8 @@ DTRAIN_JSON(Start, environment)
 DTRAIN_JSON_DECLARED(Exception, message, traceback, permanent, failure, peer, held_up)
 DTRAIN_JSON_DECLARED(Scores, step, total_steps, values, notes)
 DTRAIN_JSON_DECLARED(Progress, step, total_steps, loss, values)
-DTRAIN_JSON_DECLARED(Sample, stack, waiting, collectives, store_port, handled, handling, peer, thread_error,
-                     loader_stack)
+DTRAIN_JSON_DECLARED(WorkerSample, stack, waiting, collectives, store_port, handled, handling, peer,
+                     thread_error, loader_stack)
 
 std::map<std::string, std::optional<double>> Progress::numbers() const {
   auto all = values;

@@ -19,18 +19,14 @@ function(dtrain_uses_torch target)
     string(APPEND rpath ",-rpath,${folder}/lib")
   endforeach()
   target_link_options(${target} BEFORE PRIVATE -Wl${rpath})
-  target_compile_options(${target} PRIVATE $<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-fPIC>)  # As the header.
   if(NOT target STREQUAL dtrain_torch_headers)
-    target_precompile_headers(${target} REUSE_FROM dtrain_torch_headers)
+    dtrain_reuse_header(${target} dtrain_torch_headers)
   endif()
 endfunction()
 
-add_library(dtrain_torch_headers OBJECT torch_headers.cpp)
-dtrain_compile_options(dtrain_torch_headers)
+dtrain_precompiled_header(dtrain_torch_headers <ATen/ATen.h> <torch/nn/module.h> <torch/csrc/autograd/custom_function.h>)
 dtrain_uses_torch(dtrain_torch_headers)
-target_link_libraries(dtrain_torch_headers PRIVATE LibTorch::cpu dtrain::common)
-target_precompile_headers(dtrain_torch_headers PRIVATE
-  <ATen/ATen.h> <torch/nn/module.h> <torch/csrc/autograd/custom_function.h> <fmt/ranges.h> <filesystem> <future>)
+target_link_libraries(dtrain_torch_headers PRIVATE LibTorch::cpu)
 
 add_subdirectory(config)
 add_subdirectory(torchdistill)

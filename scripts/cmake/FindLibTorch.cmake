@@ -1,5 +1,5 @@
 # Finds PyPI's, conda's or the plain archive's LibTorch on CMAKE_PREFIX_PATH, which may name a Python environment.
-# Unlike its own TorchConfig.cmake, this needs no CUDA toolkit.
+# Unlike its own TorchConfig.cmake, this needs no CUDA toolkit. DTRAIN_CUDA_HEADERS may list more of its headers.
 #
 # Gives LibTorch_VERSION, LibTorch_PREFIX, the target LibTorch::cpu and, if it was built for CUDA, LibTorch::cuda.
 
@@ -45,7 +45,9 @@ block()
   if(EXISTS ${lib}/libtorch_cuda.so)
     # The headers must be those that LibTorch was built with: NCCL's options change size between releases.
     file(GLOB headers ${LibTorch_PREFIX}/../nvidia/*/include)
-    file(GLOB rest ${LibTorch_PREFIX}/../nvidia/*/include/nv/target)
+    list(APPEND headers ${DTRAIN_CUDA_HEADERS})
+    list(TRANSFORM headers APPEND /nv/target OUTPUT_VARIABLE patterns)
+    file(GLOB rest "" ${patterns})
     if(NOT headers)
       find_package(CUDAToolkit REQUIRED)
       set(headers ${CUDAToolkit_INCLUDE_DIRS})

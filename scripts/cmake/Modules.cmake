@@ -10,10 +10,27 @@ function(dtrain_use_headers target scope library)
   target_include_directories(${target} SYSTEM ${scope} $<TARGET_PROPERTY:${library},INTERFACE_INCLUDE_DIRECTORIES>)
 endfunction()
 
+# dtrain_precompiled_header(<name> <header>...): a header for many targets, which must be compiled with its options.
+# Parsing the standard library, Asio and the JSON library would otherwise be most of the build's time, and the lint's.
+function(dtrain_precompiled_header name)
+  add_library(${name} OBJECT ${PROJECT_SOURCE_DIR}/scripts/cmake/empty.cpp)
+  dtrain_compile_options(${name})
+  target_link_libraries(${name} PRIVATE $<COMPILE_ONLY:dtrain::common>)
+  target_precompile_headers(${name} PRIVATE <algorithm> <chrono> <deque> <filesystem> <future> <list> <map> <ranges>
+    <set> <unordered_map> <fmt/ranges.h> ${ARGN})
+  add_dependencies(precompiled_headers ${name})
+endfunction()
+add_custom_target(precompiled_headers)
+
+function(dtrain_reuse_header target name)
+  target_compile_options(${target} PRIVATE $<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-fPIC>)  # As the header.
+  target_precompile_headers(${target} REUSE_FROM ${name})
+endfunction()
+
 # dtrain_module(<name> SOURCES <file>... [USES <module>...] [PUBLIC <target>...] [PRIVATE <target>...])
 #
-# Makes the current folder under lib/ the static library dtrain::<name>, with its headers in the same
-# folder under include/dtrain/. It may include only the modules that it USES, and those that they use.
+# Makes the current folder under lib/ the static library dtrain::<name>, with the headers that others
+# need in the same folder under include/dtrain/. It may include only the modules that it USES, and those that they use.
 function(dtrain_module name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;PUBLIC;PRIVATE")
   set(target dtrain_${name})
@@ -24,7 +41,9 @@ function(dtrain_module name)
   target_link_libraries(${target} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 
   file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR}/lib ${CMAKE_CURRENT_SOURCE_DIR})
-  if(NOT folder MATCHES "^launcher/")
+  if(folder MATCHES "^launcher/")
+    dtrain_reuse_header(${target} dtrain_launcher_headers)
+  else()
     set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
     set_property(GLOBAL APPEND PROPERTY DTRAIN_ENGINE_MODULES ${target})
   endif()

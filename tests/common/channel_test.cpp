@@ -6,11 +6,11 @@ namespace dtrain::channel {
 
 TEST_CASE("a message survives the channel on one line") {
   const std::string line =
-      encode(Sample{.stack = "a\nb",
-                    .waiting = true,
-                    .collectives = {{.name = "barrier", .sequence = 7, .members = {1, 3}}}});
+      encode(WorkerSample{.stack = "a\nb",
+                          .waiting = true,
+                          .collectives = {{.name = "barrier", .sequence = 7, .members = {1, 3}}}});
   CHECK(line.find('\n') == line.size() - 1);
-  const auto sample = std::get<Sample>(decode_up(line).value());
+  const auto sample = std::get<WorkerSample>(decode_up(line).value());
   CHECK(sample.stack == "a\nb");
   CHECK(sample.collectives.at(0).sequence == 7);
   CHECK(sample.collectives.at(0).members == std::vector{1, 3});

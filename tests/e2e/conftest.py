@@ -7,6 +7,13 @@ from harness import Sandbox, eventually
 from nodes import Cluster
 
 
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("DTRAIN_TEST_ALL"):
+        variants = [item for item in items if item.get_closest_marker("variant")]
+        items[:] = [item for item in items if item not in variants]
+        config.hook.pytest_deselected(items=variants)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quicker_python(tmp_path_factory):
     """Searching torch's objects for garbage takes a fifth of a short script's time, and tests start hundreds."""

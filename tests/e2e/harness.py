@@ -33,6 +33,11 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 needs_engine = pytest.mark.skipif(not ENGINE.exists(), reason="built without the engine")
 
 
+def variant(*values):
+    """A slow case of a test that has others. `scripts/test --all` runs it."""
+    return pytest.param(*values, marks=pytest.mark.variant)
+
+
 def require_engine():
     if not ENGINE.exists():
         pytest.skip(needs_engine.kwargs["reason"])

@@ -3,8 +3,8 @@
 #include <array>
 #include <string>
 
-#include "dtrain/launcher/store/key_space.hpp"
 #include "fuzz.hpp"
+#include "launcher/store/key_space.hpp"
 
 namespace dtrain::store {
 namespace {

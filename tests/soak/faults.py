@@ -188,7 +188,7 @@ class Soak:
             flush=True,
         )
         assert memory < memory_before + 3 and files <= files_before + 16  # Spares hold some, and come and go.
-        assert len(self.nodes[0].box.report()["attempts"]) == self.attempt + 1
+        assert self.nodes[0].box.report()["attempts"][-1]["attempt"] == self.attempt
         loaders = {int(path.read_text() or 0) for path in self.box.folder.glob("up-*")}
         eventually(lambda: not any(map(alive, self.pids | loaders)), "every process to end")
         if self.engine:

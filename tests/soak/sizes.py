@@ -101,7 +101,7 @@ def main(box):
 
     flags = ("--nproc-per-node", 2, "--max-restarts", 1000, "--restart-backoff", 0)
     capped(box, "1,000 restarts", "launch", *flags, *shell, "seq 2000 >&2; exit 3", status=3)
-    assert len(box.report()["attempts"]) == 1001
+    assert box.report()["attempts"][-1]["attempt"] == 1000
 
     capped(box, "A line of 100 MB", "launch", *shell, "head -c 100000000 /dev/zero | tr '\\0' x")
     capped(

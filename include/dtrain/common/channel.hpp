@@ -151,7 +151,7 @@ struct Collective {
 };
 
 /// Where the worker is. Answers SampleRequest, and is also sent just before an Exception or an exit.
-struct Sample {
+struct WorkerSample {
   static constexpr auto kType = "sample";
   std::string stack;     ///< The main thread's, in the form of Exception::traceback. May be empty.
   bool waiting = false;  ///< It is blocked on other ranks: in a collective, a receive or the group's start.
@@ -253,7 +253,7 @@ struct Start {
   std::vector<std::string> environment;  ///< NAME=value entries to set.
 };
 
-using Up = std::variant<Hello, Exception, Progress, Scores, Figures, Profile, Waiting, Active, Sample,
+using Up = std::variant<Hello, Exception, Progress, Scores, Figures, Profile, Waiting, Active, WorkerSample,
                         Interpreter, Importing, Imported, Stepped, SpareLimit, ColdStart, SpareReady, Halted>;
 using Down = std::variant<SampleRequest, Measure, ProfileRequest, Halt, Abandon, Preload, Start>;
 
@@ -272,8 +272,8 @@ void to_json(nlohmann::json& json, const Progress& progress);
 void from_json(const nlohmann::json& json, Progress& progress);
 void to_json(nlohmann::json& json, const Scores& scores);
 void from_json(const nlohmann::json& json, Scores& scores);
-void to_json(nlohmann::json& json, const Sample& sample);
-void from_json(const nlohmann::json& json, Sample& sample);
+void to_json(nlohmann::json& json, const WorkerSample& sample);
+void from_json(const nlohmann::json& json, WorkerSample& sample);
 void to_json(nlohmann::json& json, const Profile& profile);
 void from_json(const nlohmann::json& json, Profile& profile);
 void to_json(nlohmann::json& json, const ProfileRequest& request);

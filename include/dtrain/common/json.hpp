@@ -60,11 +60,15 @@ struct nlohmann::adl_serializer<T> {
 
 namespace dtrain {
 
+// The parser and the printer are compiled once, for nlohmann::json and nlohmann::ordered_json.
+
+/// As Json::parse.
+template <typename Json = nlohmann::json>
+Json parse_json(std::string_view text, bool allow_exceptions = true);
+
 /// Like json.dump(), but bytes that are not UTF-8, as in a worker's output, become U+FFFD.
 template <typename Json>
-std::string dump_json(const Json& json, int indent = -1) {
-  return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
-}
+std::string dump_json(const Json& json, int indent = -1);
 
 /// One line holding the message's fields, and its `kType` under "type".
 template <typename... Messages>
@@ -82,7 +86,7 @@ std::string to_json_line(const std::variant<Messages...>& message) {
 /// The message on a line, or nothing if it is malformed or of an unknown type.
 template <typename Variant>
 std::optional<Variant> from_json_line(std::string_view line) try {
-  const auto json = nlohmann::json::parse(line);
+  const auto json = parse_json(line);
   const auto& type = json.at("type").template get_ref<const std::string&>();
   std::optional<Variant> result;
   const auto read_as = [&]<typename Message>(Message fields) {

@@ -36,7 +36,7 @@ std::optional<Record> read_record(const fs::path& folder) {
   if (!text) throw UsageError("cannot read {}: {}", path.native(), error_text());
   Record record;
   try {
-    const auto json = nlohmann::json::parse(*text);
+    const auto json = parse_json(*text);
     record = {json.at("format"), json.at("settings")};
   } catch (const nlohmann::json::exception&) {
     throw UsageError("{} is not dtrain's record of a job; choose another output", path.native());

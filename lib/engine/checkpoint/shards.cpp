@@ -22,7 +22,7 @@ std::optional<Shards> Shards::named_in(const TensorFile& checkpoint) try {
   if (!checkpoint.metadata.contains(kCheckpointFormatKey) || !checkpoint.metadata.contains(kShardsKey)) {
     return std::nullopt;
   }
-  return nlohmann::json::parse(checkpoint.metadata.at(kShardsKey)).get<Shards>();
+  return parse_json(checkpoint.metadata.at(kShardsKey)).get<Shards>();
 } catch (const nlohmann::json::exception&) {
   throw UsageError("a checkpoint's list of shards is damaged");
 }

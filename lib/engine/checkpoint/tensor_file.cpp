@@ -45,7 +45,7 @@ TensorFile TensorFile::parse(const Bytes& bytes) try {
   if (bytes.view.size() > kLengthBytes) std::memcpy(&length, bytes.view.data(), kLengthBytes);
   if (length >= kMaxHeader || bytes.view[kLengthBytes] != '{') throw Error("it is not a safetensors file");
   if (length > bytes.view.size() - kLengthBytes) throw Error("it is truncated");
-  const auto header = nlohmann::json::parse(bytes.view.substr(kLengthBytes, length));
+  const auto header = parse_json(bytes.view.substr(kLengthBytes, length));
   const Bytes data{bytes.view.substr(kLengthBytes + length), bytes.owner};
   TensorFile file;
   for (const auto& [name, entry] : header.items()) {

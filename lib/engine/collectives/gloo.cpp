@@ -56,14 +56,14 @@ class Gloo : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> connect_gloo(const Meeting& meeting) {
-  auto store = c10::make_intrusive<c10d::PrefixStore>(fmt::format("gloo-{}", meeting.size()), meeting.store);
-  auto backend = interruptibly(
-      meeting.watch, [store, rank = meeting.index, size = meeting.size(), limit = meeting.timeout] {
+std::unique_ptr<Transport> connect_gloo(const TransportSetup& setup) {
+  auto store = c10::make_intrusive<c10d::PrefixStore>(fmt::format("gloo-{}", setup.size()), setup.store);
+  auto backend =
+      interruptibly(setup.watch, [store, rank = setup.index, size = setup.size(), limit = setup.timeout] {
         return c10::make_intrusive<c10d::ProcessGroupGloo>(
             store, rank, size, c10d::ProcessGroupGloo::Options::create_default(limit));
       });
-  return std::make_unique<Gloo>(std::move(backend), meeting.watch);
+  return std::make_unique<Gloo>(std::move(backend), setup.watch);
 }
 
 }  // namespace dtrain::engine

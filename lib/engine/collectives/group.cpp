@@ -33,22 +33,22 @@ c10::intrusive_ptr<c10d::Store> await_store(const Placement& placement, std::chr
 }
 
 /// The members agree on a transport first, since those that chose differently would wait for each other.
-std::unique_ptr<Transport> connect(const Meeting& meeting, std::string_view backend, at::Device device,
+std::unique_ptr<Transport> connect(const TransportSetup& setup, std::string_view backend, at::Device device,
                                    int node) {
   const std::string way = fmt::format("{} {}", device.is_cpu() ? "cpu" : "gpu", backend);
-  const std::vector<std::string> places = share(meeting, "place", fmt::format("{} {}", way, node));
+  const std::vector<std::string> places = share(setup, "place", fmt::format("{} {}", way, node));
   const auto first_with = [&](std::string_view start) {
     return std::ranges::find_if(places, [&](const std::string& place) { return place.starts_with(start); });
   };
   if (const auto gpu = first_with("gpu"); device.is_cpu() && gpu != places.end()) {
     throw UsageError(
         "rank {} trains on a GPU, and rank {} has none; check its node, or set train.device to cpu",
-        gpu - places.begin(), meeting.index);
+        gpu - places.begin(), setup.index);
   }
   if (first_with("cpu gloo") != places.end() || first_with("gpu gloo") != places.end()) {
-    return connect_gloo(meeting);
+    return connect_gloo(setup);
   }
-  return device.is_cpu() ? connect_nodes(meeting, places) : connect_nccl(meeting, device);
+  return device.is_cpu() ? connect_nodes(setup, places) : connect_nccl(setup, device);
 }
 
 }  // namespace
@@ -78,11 +78,12 @@ GroupBroken broken_by(std::string_view doing, std::string_view reason) {
           reason};
 }
 
-std::vector<std::string> share(const Meeting& meeting, const std::string& topic, const std::string& word) {
+std::vector<std::string> share(const TransportSetup& setup, const std::string& topic,
+                               const std::string& word) {
   std::vector<std::string> keys;
-  keys.reserve(meeting.members.size());
-  for (const int member : meeting.members) keys.push_back(fmt::format("{}/{}", topic, member));
-  return interruptibly(meeting.watch, [store = meeting.store, keys, index = meeting.index, word] {
+  keys.reserve(setup.members.size());
+  for (const int member : setup.members) keys.push_back(fmt::format("{}/{}", topic, member));
+  return interruptibly(setup.watch, [store = setup.store, keys, index = setup.index, word] {
     store->set(keys[index], word);
     std::vector<std::string> words;
     for (const auto& bytes : store->multiGet(keys)) words.emplace_back(bytes.begin(), bytes.end());
@@ -94,13 +95,13 @@ Group::Group(const Placement& placement, const ProcessGroupOptions& options, at:
     : rank_(placement.rank), size_(placement.size), device_(device), watch_(watch) {
   if (size_ == 1 && options.backend != "nccl") return;
   watch_.begin(std::nullopt);
-  Meeting meeting{.store = await_store(placement, options.timeout, watch),
-                  .members = std::vector<int>(size_),
-                  .index = rank_,
-                  .timeout = options.timeout,
-                  .watch = watch};
-  std::ranges::iota(meeting.members, 0);
-  transport_ = connect(meeting, options.backend, device, placement.node);
+  TransportSetup setup{.store = await_store(placement, options.timeout, watch),
+                       .members = std::vector<int>(size_),
+                       .index = rank_,
+                       .timeout = options.timeout,
+                       .watch = watch};
+  std::ranges::iota(setup.members, 0);
+  transport_ = connect(setup, options.backend, device, placement.node);
   watch_.end();
 }
 
@@ -169,31 +170,31 @@ void Work::wait() {
   if (group_ != nullptr) std::exchange(group_, nullptr)->wait(std::move(collective_));
 }
 
-Receipt Group::download(const Tensor& tensor) {
-  Receipt receipt{Download(tensor)};
+PendingResult Group::download(const Tensor& tensor) {
+  PendingResult pending_result{Download(tensor)};
   if (const auto intact = transport_ ? transport_->intact() : std::nullopt) {
     // Each sum is larger than the last, so that what is left in a buffer cannot pass for it.
     const Tensor votes = *intact * started_;
-    receipt.expected_votes_ = started_ * size_;
+    pending_result.expected_votes_ = started_ * size_;
     all_reduce(votes).wait();
-    receipt.votes_.emplace(votes);
+    pending_result.votes_.emplace(votes);
   }
-  return receipt;
+  return pending_result;
 }
 
-Tensor Group::receive(const Receipt& receipt) {
-  while (!(receipt.votes_ ? *receipt.votes_ : receipt.values_).arrived()) {
+Tensor Group::receive(const PendingResult& pending_result) {
+  while (!(pending_result.votes_ ? *pending_result.votes_ : pending_result.values_).arrived()) {
     watch_.check();
     if (transport_) transport_->check();
     std::this_thread::yield();
   }
-  if (receipt.votes_) {
+  if (pending_result.votes_) {
     transport_->check();
-    if (receipt.votes_->tensor().item<int64_t>() != receipt.expected_votes_) {
+    if (pending_result.votes_->tensor().item<int64_t>() != pending_result.expected_votes_) {
       throw GroupBroken(channel::Failure::kLostPeer, std::nullopt, "another rank broke off a collective");
     }
   }
-  return receipt.values();
+  return pending_result.values();
 }
 
 Tensor Group::total(const Tensor& tensor) {

@@ -31,8 +31,8 @@ using BackendWork = c10::intrusive_ptr<c10d::Work>;
 /// outlive the transport.
 class Monitor {
  public:
-  Monitor(c10::intrusive_ptr<c10d::Backend> backend, const Meeting& meeting)
-      : backend_(std::move(backend)), timeout_(meeting.timeout), watch_(&meeting.watch) {}
+  Monitor(c10::intrusive_ptr<c10d::Backend> backend, const TransportSetup& setup)
+      : backend_(std::move(backend)), timeout_(setup.timeout), watch_(&setup.watch) {}
 
   void run() {
     std::unique_lock lock(mutex_);
@@ -125,10 +125,8 @@ class Monitor {
 
 class Nccl : public Transport {
  public:
-  Nccl(c10::intrusive_ptr<c10d::Backend> backend, const Meeting& meeting, at::Device device)
-      : monitor_(std::make_shared<Monitor>(std::move(backend), meeting)),
-        watch_(meeting.watch),
-        device_(device) {
+  Nccl(c10::intrusive_ptr<c10d::Backend> backend, const TransportSetup& setup, at::Device device)
+      : monitor_(std::make_shared<Monitor>(std::move(backend), setup)), watch_(setup.watch), device_(device) {
     std::thread([monitor = monitor_, device] {
       use_device(device);
       monitor->run();
@@ -174,11 +172,12 @@ class Nccl : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> connect_nccl(const Meeting& meeting, at::Device device) {
+std::unique_ptr<Transport> connect_nccl(const TransportSetup& setup, at::Device device) {
   auto backend =
-      interruptibly(meeting.watch, [store = meeting.store, rank = meeting.index, size = meeting.size(),
-                                    device] { return gpu_runtime()->connect(store, rank, size, device); });
-  return std::make_unique<Nccl>(std::move(backend), meeting, device);
+      interruptibly(setup.watch, [store = setup.store, rank = setup.index, size = setup.size(), device] {
+        return gpu_runtime()->connect(store, rank, size, device);
+      });
+  return std::make_unique<Nccl>(std::move(backend), setup, device);
 }
 
 }  // namespace dtrain::engine

@@ -49,10 +49,10 @@ class TwoLevels : public Transport {
   std::map<int64_t, Tensor> crossing_;
 };
 
-/// The meeting of some members; its index is -1 if this worker is not among them.
+/// The setup for some members; its index is -1 if this worker is not among them.
 template <typename Chosen>
-Meeting among(const Meeting& all, Chosen chosen) {
-  Meeting some{.store = all.store, .index = -1, .timeout = all.timeout, .watch = all.watch};
+TransportSetup among(const TransportSetup& all, Chosen chosen) {
+  TransportSetup some{.store = all.store, .index = -1, .timeout = all.timeout, .watch = all.watch};
   for (int i = 0; i < all.size(); ++i) {
     if (!chosen(i)) continue;
     if (i == all.index) some.index = some.size();
@@ -63,16 +63,16 @@ Meeting among(const Meeting& all, Chosen chosen) {
 
 }  // namespace
 
-std::unique_ptr<Transport> connect_nodes(const Meeting& meeting, const std::vector<std::string>& nodes) {
-  const Meeting neighbours = among(meeting, [&](int i) { return nodes[i] == nodes[meeting.index]; });
-  const Meeting leaders = among(meeting, [&](int i) { return i == 0 || nodes[i] != nodes[i - 1]; });
+std::unique_ptr<Transport> connect_nodes(const TransportSetup& setup, const std::vector<std::string>& nodes) {
+  const TransportSetup neighbours = among(setup, [&](int i) { return nodes[i] == nodes[setup.index]; });
+  const TransportSetup leaders = among(setup, [&](int i) { return i == 0 || nodes[i] != nodes[i - 1]; });
 
   auto within = neighbours.size() > 1 ? connect_shared_memory(neighbours) : nullptr;
   if (within && leaders.size() == 1) return within;
-  auto all = connect_gloo(meeting);
+  auto all = connect_gloo(setup);
   const Tensor failures = at::full({1}, neighbours.size() > 1 && !within ? 1 : 0, at::kInt);
   TwoLevels::run(*all, {Operation::Kind::kAllReduce, failures, failures});
-  if (failures.item<int>() > 0 || leaders.size() == meeting.size()) return all;
+  if (failures.item<int>() > 0 || leaders.size() == setup.size()) return all;
   auto between = leaders.index >= 0 ? connect_gloo(leaders) : nullptr;
   return std::make_unique<TwoLevels>(std::move(all), std::move(within), std::move(between));
 }

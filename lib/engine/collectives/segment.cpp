@@ -54,7 +54,7 @@ struct alignas(kLine) Segment::Header {
   std::atomic<uint32_t> sleepers;
 };
 
-struct alignas(kLine) Segment::Seat {
+struct alignas(kLine) Segment::MemberState {
   pthread_mutex_t presence;  ///< Held by the member; the kernel releases it at its death.
   std::atomic<uint32_t> reached;
   std::array<uint64_t, 2> purposes;
@@ -64,9 +64,9 @@ size_t Segment::size_for(size_t members) { return kLine + members * (kLine + 2 *
 
 Segment::Header& Segment::header() const { return *reinterpret_cast<Header*>(base_); }
 
-Segment::Seat& Segment::seat(size_t member) const {
-  static_assert(sizeof(Header) == kLine && sizeof(Seat) == kLine);
-  return *reinterpret_cast<Seat*>(base_ + kLine * (1 + member));
+Segment::MemberState& Segment::member_state(size_t member) const {
+  static_assert(sizeof(Header) == kLine && sizeof(MemberState) == kLine);
+  return *reinterpret_cast<MemberState*>(base_ + kLine * (1 + member));
 }
 
 char* Segment::slot(size_t member, uint32_t round) const {
@@ -88,12 +88,12 @@ Segment::Segment(UniqueFd file, char* base, std::vector<int> members, int index)
   ::pthread_mutexattr_init(&attributes);
   ::pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
   ::pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-  ::pthread_mutex_init(&seat(index_).presence, &attributes);
-  ::pthread_mutex_lock(&seat(index_).presence);
+  ::pthread_mutex_init(&member_state(index_).presence, &attributes);
+  ::pthread_mutex_lock(&member_state(index_).presence);
 }
 
 Segment::~Segment() {
-  ::pthread_mutex_unlock(&seat(index_).presence);
+  ::pthread_mutex_unlock(&member_state(index_).presence);
   ::munmap(base_, size_for(members_.size()));
 }
 
@@ -105,14 +105,15 @@ std::string Segment::address() const {
 
 void Segment::barrier(uint64_t purpose, std::chrono::milliseconds timeout, const Watch& watch) {
   ++passed_;
-  seat(index_).purposes[passed_ % 2] = purpose;
+  member_state(index_).purposes[passed_ % 2] = purpose;
   const auto everyone = static_cast<uint32_t>(passed_ * members_.size());
   const bool last = header().arrivals.fetch_add(1) + 1 == everyone;
   if (last && header().sleepers > 0) ::syscall(SYS_futex, &header().arrivals, FUTEX_WAKE, INT_MAX);
-  seat(index_).reached = passed_;  // After the count, so that a death between the two is still noticed.
+  // After the count, so that a death between the two is still noticed.
+  member_state(index_).reached = passed_;
   if (!last) await(everyone, timeout, watch);
   for (size_t member = 0; member < members_.size(); ++member) {
-    if (seat(member).purposes[passed_ % 2] != purpose) {
+    if (member_state(member).purposes[passed_ % 2] != purpose) {
       throw PeerError(channel::Failure::kMismatch, members_[member],
                       "ranks {} and {} are in different collectives", members_[index_], members_[member]);
     }
@@ -138,8 +139,8 @@ void Segment::await(uint32_t arrivals, std::chrono::milliseconds timeout, const 
 void Segment::check_latecomers(bool overdue, std::chrono::milliseconds timeout) const {
   for (size_t member = 0; member < members_.size(); ++member) {
     // One that was halted between being counted and saying so is two barriers behind.
-    const auto late = [&] { return static_cast<int32_t>(passed_ - seat(member).reached) > 0; };
-    if (late() && abandoned(seat(member).presence) && late()) {
+    const auto late = [&] { return static_cast<int32_t>(passed_ - member_state(member).reached) > 0; };
+    if (late() && abandoned(member_state(member).presence) && late()) {
       throw GroupBroken(channel::Failure::kLostPeer, members_[member],
                         "rank {} lost its connection to rank {}", members_[index_], members_[member]);
     }

@@ -37,12 +37,12 @@ class Segment {
 
  private:
   struct Header;
-  struct Seat;
+  struct MemberState;
 
   Segment(UniqueFd file, char* base, std::vector<int> members, int index);
   static size_t size_for(size_t members);
   Header& header() const;
-  Seat& seat(size_t member) const;
+  MemberState& member_state(size_t member) const;
   char* slot(size_t member, uint32_t round) const;
   void await(uint32_t arrivals, std::chrono::milliseconds timeout, const Watch& watch) const;
   void check_latecomers(bool overdue, std::chrono::milliseconds timeout) const;

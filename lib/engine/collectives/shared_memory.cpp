@@ -17,8 +17,8 @@ namespace {
 /// The work is done in wait(): it needs this core, so there is nothing to gain by overlapping it.
 class SharedMemory : public Transport {
  public:
-  SharedMemory(std::unique_ptr<Segment> segment, const Meeting& meeting)
-      : segment_(std::move(segment)), meeting_(meeting), rank_(meeting.index), size_(meeting.size()) {}
+  SharedMemory(std::unique_ptr<Segment> segment, const TransportSetup& setup)
+      : segment_(std::move(segment)), setup_(setup), rank_(setup.index), size_(setup.size()) {}
 
   std::string name() const override { return "shared memory"; }
 
@@ -59,7 +59,7 @@ class SharedMemory : public Transport {
     }
   }
 
-  void barrier() { segment_->barrier(purpose_, meeting_.timeout, meeting_.watch); }
+  void barrier() { segment_->barrier(purpose_, setup_.timeout, setup_.watch); }
 
   /// Sums what the members put at `offset` of their slots, with `own` in place of this rank's.
   void sum(char* output, const char* own, size_t offset, size_t length) const {
@@ -124,7 +124,7 @@ class SharedMemory : public Transport {
   }
 
   std::unique_ptr<Segment> segment_;
-  Meeting meeting_;
+  TransportSetup setup_;
   int rank_;
   int size_;
   std::deque<Operation> queue_;
@@ -134,13 +134,13 @@ class SharedMemory : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> connect_shared_memory(const Meeting& meeting) {
-  auto segment = meeting.index == 0 ? Segment::open("", meeting.members, 0) : nullptr;
-  const std::string address = share(meeting, "segment", segment ? segment->address() : "").front();
-  if (meeting.index != 0) segment = Segment::open(address, meeting.members, meeting.index);
-  const auto answers = share(meeting, "mapped", segment ? "yes" : "no");
+std::unique_ptr<Transport> connect_shared_memory(const TransportSetup& setup) {
+  auto segment = setup.index == 0 ? Segment::open("", setup.members, 0) : nullptr;
+  const std::string address = share(setup, "segment", segment ? segment->address() : "").front();
+  if (setup.index != 0) segment = Segment::open(address, setup.members, setup.index);
+  const auto answers = share(setup, "mapped", segment ? "yes" : "no");
   if (std::ranges::contains(answers, "no")) return nullptr;
-  return std::make_unique<SharedMemory>(std::move(segment), meeting);
+  return std::make_unique<SharedMemory>(std::move(segment), setup);
 }
 
 }  // namespace dtrain::engine

@@ -44,7 +44,7 @@ class Transport {
 };
 
 /// What some of the job's ranks need to set up a transport among themselves.
-struct Meeting {
+struct TransportSetup {
   c10::intrusive_ptr<c10d::Store> store;
   std::vector<int> members;  ///< Their ranks in the job, in order.
   int index;                 ///< This worker's place among them.
@@ -78,13 +78,14 @@ auto interruptibly(const Watch& watch, Work work) {
 }
 
 /// Gives each member what all of them have said under `topic`.
-std::vector<std::string> share(const Meeting& meeting, const std::string& topic, const std::string& word);
+std::vector<std::string> share(const TransportSetup& setup, const std::string& topic,
+                               const std::string& word);
 
-std::unique_ptr<Transport> connect_gloo(const Meeting& meeting);
-std::unique_ptr<Transport> connect_nccl(const Meeting& meeting, at::Device device);
+std::unique_ptr<Transport> connect_gloo(const TransportSetup& setup);
+std::unique_ptr<Transport> connect_nccl(const TransportSetup& setup, at::Device device);
 /// Null, for every member, unless all of them can map the same memory.
-std::unique_ptr<Transport> connect_shared_memory(const Meeting& meeting);
+std::unique_ptr<Transport> connect_shared_memory(const TransportSetup& setup);
 /// Shared memory within each node and Gloo between nodes. `nodes` names each member's.
-std::unique_ptr<Transport> connect_nodes(const Meeting& meeting, const std::vector<std::string>& nodes);
+std::unique_ptr<Transport> connect_nodes(const TransportSetup& setup, const std::vector<std::string>& nodes);
 
 }  // namespace dtrain::engine

@@ -221,8 +221,7 @@ std::string join_surrogates(std::string_view json) {
     const std::string start = to_lower(json.substr(0, 4));
     const bool pair = start >= "\\ud8" && start <= "\\udb";
     const std::string_view taken = json.substr(0, pair ? kPairLength : 2);
-    text +=
-        pair ? nlohmann::json::parse(fmt::format("\"{}\"", taken)).get<std::string>() : std::string(taken);
+    text += pair ? parse_json(fmt::format("\"{}\"", taken)).get<std::string>() : std::string(taken);
     json.remove_prefix(taken.size());
   }
   return text.append(json);

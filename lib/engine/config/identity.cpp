@@ -93,6 +93,6 @@ std::string differences(const Settings& first, const Settings& second, const std
 
 std::string encode_settings(const Settings& settings) { return dump_json(nlohmann::json(settings)); }
 
-Settings decode_settings(std::string_view text) { return nlohmann::json::parse(text).get<Settings>(); }
+Settings decode_settings(std::string_view text) { return parse_json(text).get<Settings>(); }
 
 }  // namespace dtrain::engine

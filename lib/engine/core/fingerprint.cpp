@@ -148,9 +148,9 @@ class Files {
 };
 
 /// Finds a stamp at once where the list of files is as it was, and else by searching.
-class Remembered {
+class CachedChecksums {
  public:
-  explicit Remembered(const std::vector<Entry>& entries) : entries_(entries) {}
+  explicit CachedChecksums(const std::vector<Entry>& entries) : entries_(entries) {}
 
   std::optional<uint64_t> checksum(size_t index, uint64_t stamp) {
     if (stamp == 0) return std::nullopt;
@@ -167,7 +167,7 @@ class Remembered {
 };
 
 std::vector<Entry> examine(Files& files, size_t count, const std::vector<Entry>& known) {
-  Remembered remembered(known);
+  CachedChecksums remembered(known);
   std::vector<Entry> entries(count);
   in_parallel(count, [&](size_t index) {
     const struct stat status = files.status(index);

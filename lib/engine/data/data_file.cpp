@@ -4,11 +4,11 @@
 
 namespace dtrain::engine {
 
-DataFile::DataFile(std::filesystem::path path, Holding holding) : path_(std::move(path)) {
+DataFile::DataFile(std::filesystem::path path, Access access) : path_(std::move(path)) {
   constexpr size_t kMostCopied = size_t{16} << 20;
   ::stat(path_.c_str(), &seen_);
   bytes_ = map_file(path_);
-  if (holding == Holding::kMapped) return;
+  if (access == Access::kMapped) return;
   if (is_gzipped(bytes_.view)) {
     bytes_ = unpack_file(path_);
     mapped_ = false;

@@ -12,10 +12,10 @@ namespace dtrain::engine {
 /// no edit reaches it. A large one is mapped, and so shows what is written into it later.
 class DataFile {
  public:
-  enum class Holding { kBySize, kMapped };
+  enum class Access { kBySize, kMapped };
 
   /// kMapped takes the file's own bytes, whatever they are. Throws UsageError.
-  explicit DataFile(std::filesystem::path path, Holding holding = Holding::kBySize);
+  explicit DataFile(std::filesystem::path path, Access access = Access::kBySize);
 
   const std::filesystem::path& path() const { return path_; }
   const Bytes& bytes() const { return bytes_; }

@@ -20,7 +20,7 @@ class Tokens : public Dataset {
     const std::string type =
         options.choice("dtype", "", {"uint8", "uint16", "uint32", "int16", "int32", "int64"});
     if (path_.empty() || (type.empty() && options.has("dtype"))) return;
-    const Bytes& file = file_.emplace(path_, DataFile::Holding::kMapped).bytes();
+    const Bytes& file = file_.emplace(path_, DataFile::Access::kMapped).bytes();
     tokens_ = is_npy(file.view) ? from_npy(file, type) : from_raw(file, type);
     if (tokens_.values.numel() <= length_) {
       throw UsageError("{} holds {} tokens, and one sample with its target takes {}; lower sequence_length",

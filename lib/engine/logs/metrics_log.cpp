@@ -15,7 +15,7 @@ constexpr const char* kFileName = "metrics.jsonl";
 std::string line_of(const Row& row) { return dump_json(Json(row)) + '\n'; }
 
 std::optional<Row> row_on(std::string_view line) try {
-  return Json::parse(line).get<Row>();
+  return parse_json<Json>(line).get<Row>();
 } catch (const Json::exception&) {
   return std::nullopt;
 }

@@ -219,9 +219,9 @@ void Objective::fit_term(Term& term, const Values& values, bool token_sequence) 
         "Hugging Face model moves them on by a token",
         term.options.where());
   }
-  const AxisClues clues{
+  const AxisHints hints{
       {target, values.at("labels"), values.at("inputs")}, values.at("inputs"), token_sequence};
-  const int64_t axis = settle_class_axis(term.options.where(), term.task.class_axis, input.tensor(), clues);
+  const int64_t axis = settle_class_axis(term.options.where(), term.task.class_axis, input.tensor(), hints);
   if (axis != term.task.class_axis.value_or(1)) term.options.identify("class_axis", std::to_string(axis));
   term.task.class_axis = axis;
 }
@@ -251,8 +251,8 @@ void Objective::choose_metrics(const Values& values, bool token_sequence) {
   }
   const Tree& output = values.at("model").main_part();
   const auto [shift, ignored] = terms_.front().loss->alignment();
-  const AxisClues clues{{values.at("labels")}, values.at("inputs"), token_sequence};
-  const auto axis = output.is_tensor() ? find_class_axis(output.tensor(), clues) : std::nullopt;
+  const AxisHints hints{{values.at("labels")}, values.at("inputs"), token_sequence};
+  const auto axis = output.is_tensor() ? find_class_axis(output.tensor(), hints) : std::nullopt;
   if (axis && labels_fit(values.at("labels"), output.tensor(), *axis) && (shift == 0 || *axis == 2)) {
     choose({Task::Kind::kClasses, axis, ignored}, {.path = "model", .shift = -shift},
            {.path = "labels", .shift = shift});

@@ -43,27 +43,27 @@ bool labels_fit(const Tree& labels, const Tensor& scores, int64_t axis) {
          scores.select(axis, 0).sizes() == labels.tensor().sizes();
 }
 
-std::optional<int64_t> find_class_axis(const Tensor& scores, const AxisClues& clues) {
+std::optional<int64_t> find_class_axis(const Tensor& scores, const AxisHints& hints) {
   if (scores.dim() <= 2) return 1;
   const int64_t last = scores.dim() - 1;
-  for (const Tree& target : clues.targets) {
+  for (const Tree& target : hints.targets) {
     const auto fits = [&](int64_t axis) {
       return labels_fit(target, scores, axis) || holds_probabilities(target, scores, axis);
     };
     if (fits(1) != fits(last)) return fits(1) ? 1 : last;
   }
-  if (clues.token_sequence) return last;
-  const Tree& input = clues.input;
+  if (hints.token_sequence) return last;
+  const Tree& input = hints.input;
   const bool images = input.is_tensor() && input.tensor().dim() == 4 && input.tensor().is_floating_point();
   return images && scores.dim() == 4 ? std::optional<int64_t>(1) : std::nullopt;
 }
 
 int64_t settle_class_axis(const std::string& where, std::optional<int64_t> given, const Tensor& scores,
-                          const AxisClues& clues) {
+                          const AxisHints& hints) {
   const std::string shape = Tree(scores).describe();
   if (scores.dim() < 2) throw UsageError("{}: it needs a score for each class, and gets {}", where, shape);
   const auto axis =
-      given ? std::optional(*given < 0 ? *given + scores.dim() : *given) : find_class_axis(scores, clues);
+      given ? std::optional(*given < 0 ? *given + scores.dim() : *given) : find_class_axis(scores, hints);
   if (!axis) {
     throw UsageError("{}: the classes of {} could be on axis 1 or on the last. Set class_axis to 1 or to -1",
                      where, shape);

@@ -11,9 +11,9 @@ namespace dtrain::engine {
 namespace {
 
 /// Deals the trainable parameters out to groups.
-class Dealer {
+class GroupAssigner {
  public:
-  Dealer(const std::vector<NamedParameter>& trainable, const std::vector<std::string>& frozen)
+  GroupAssigner(const std::vector<NamedParameter>& trainable, const std::vector<std::string>& frozen)
       : frozen_(frozen), owners_(trainable.size()) {
     for (const NamedParameter& parameter : trainable) names_.push_back(parameter.name);
   }
@@ -69,15 +69,15 @@ std::vector<ParameterGroup> read_parameter_groups(const Options& options,
                                                   const std::vector<std::string>& frozen) {
   const auto rule = update_rules().make(options);
   if (!rule) return {};
-  Dealer dealer(trainable, frozen);
+  GroupAssigner assigner(trainable, frozen);
   std::vector<ParameterGroup> groups;
   for (const Options& item : options.sections("groups")) {
     const auto patterns = item.texts("params", /*required=*/true);
-    groups.push_back(
-        {fmt::format("{}", fmt::join(patterns, ", ")), item, rule->with(item), dealer.take(item, patterns)});
+    groups.push_back({fmt::format("{}", fmt::join(patterns, ", ")), item, rule->with(item),
+                      assigner.take(item, patterns)});
   }
-  if (groups.empty() || !dealer.rest().empty()) {
-    groups.push_back({groups.empty() ? "all" : "the rest", options, rule, dealer.rest()});
+  if (groups.empty() || !assigner.rest().empty()) {
+    groups.push_back({groups.empty() ? "all" : "the rest", options, rule, assigner.rest()});
   }
   return groups;
 }

@@ -54,7 +54,7 @@ Packed encode(const Message& message, Json envelope = Json::object()) {
 }
 
 Message decode(std::string_view text, at::TensorList tensors) {
-  Json envelope = Json::parse(text);
+  Json envelope = parse_json<Json>(text);
   if (envelope.contains("refusal")) throw UsageError("{}", envelope["refusal"].get<std::string>());
   if (envelope.contains("error")) throw PythonError(envelope["error"], envelope["traceback"]);
   Message message{.fields = std::move(envelope.at("fields"))};

@@ -101,8 +101,8 @@ class PythonModel : public Submodule {
     return model().call("with_loss", {{batch.input, batch.target}}).trees;
   }
 
-  Companions companions() const override {
-    const Json files = model().call("companions").fields;
+  SidecarFiles sidecar_files() const override {
+    const Json files = model().call("sidecar_files").fields;
     return {files.at("texts"), files.at("weights")};
   }
 

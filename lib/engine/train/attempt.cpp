@@ -9,11 +9,11 @@
 
 namespace dtrain::engine {
 
-Attempt::Attempt(const Job& job, Supervisor& supervisor, Recorder& recorder, const Placement& placement,
-                 at::Device device)
+Attempt::Attempt(const Job& job, Supervisor& supervisor, OutputWriter& output_writer,
+                 const Placement& placement, at::Device device)
     : job_(job),
       supervisor_(supervisor),
-      recorder_(recorder),
+      output_writer_(output_writer),
       placement_(placement),
       device_(device),
       group_(placement, job.parallel.process_group, device, supervisor.watch()) {}
@@ -24,9 +24,10 @@ void Attempt::join(const std::optional<TensorFile>& kept, bool regroups, const N
   const auto progress = gather_numbers(kept ? state_in(*kept).progress() : -1, group_);
   const auto source = static_cast<int>(std::ranges::max_element(progress) - progress.begin());
   confirm_same_job(job_.identity.shared(), source, device_, group_);
-  recorder_.reopen(placement_);
+  output_writer_.reopen(placement_);
 
-  keeper_ = supervisor_.open_keeper(group_.rank(), regroups && is_replicated(job_.parallel.shard));
+  state_client_ =
+      supervisor_.open_state_client(group_.rank(), regroups && is_replicated(job_.parallel.shard));
   const auto [agreed, saved] = [&] {
     if (job_.parallel.shards_parameters()) return from_shards(initial);
     return progress[source] >= 0 ? from_memory(kept, progress, source) : from_outside();
@@ -38,16 +39,16 @@ void Attempt::join(const std::optional<TensorFile>& kept, bool regroups, const N
   }
   adapt(state, job_);
   const bool finished = is_finished(state, job_);
-  recorder_.begin(state, finished);
+  output_writer_.begin(state, finished);
   // A GPU is kept a step ahead of the host, unless the host must know before it updates that an exchange was
   // whole, or that gradients did not overflow.
   const Loop::Settings settings{.loading = job_.train.loading(job_.data, job_.samples(), placement_, device_),
                                 .runs_ahead = !device_.is_cpu() && !regroups && !job_.train.scaler,
                                 .starts_saved = saved,
-                                .keeper = keeper_.get()};
-  loop_.emplace(job_, supervisor_, recorder_, group_, settings, std::move(state), agreed.tensors);
+                                .state_client = state_client_.get()};
+  loop_.emplace(job_, supervisor_, output_writer_, group_, settings, std::move(state), agreed.tensors);
   supervisor_.begin_training(!device_.is_cpu());
-  if (!finished) recorder_.messages().started(group_, device_, loop_->replica().describe());
+  if (!finished) output_writer_.messages().started(group_, device_, loop_->replica().describe());
 }
 
 Attempt::Origin Attempt::from_memory(const std::optional<TensorFile>& kept,
@@ -60,27 +61,27 @@ Attempt::Origin Attempt::from_memory(const std::optional<TensorFile>& kept,
   }
   TensorFile held =
       holders == group_.size() ? *kept : hand_over(kept.value_or(TensorFile()), source, device_, group_);
-  recorder_.messages().going_on(state_in(held).step, fmt::format("the memory of rank {}", source));
+  output_writer_.messages().going_on(state_in(held).step, fmt::format("the memory of rank {}", source));
   return {std::move(held)};
 }
 
 Attempt::Origin Attempt::choose(std::optional<TensorFile> found) {
-  std::optional<TensorFile> committed = keeper_ ? keeper_->restore() : std::nullopt;
+  std::optional<TensorFile> committed = state_client_ ? state_client_->restore() : std::nullopt;
   const bool is_newer =
       committed && (!found || state_in(*committed).progress() > state_in(*found).progress());
   if (is_newer) {
     found = std::move(committed);
-    recorder_.messages().going_on(state_in(*found).step, "the launcher's memory");
+    output_writer_.messages().going_on(state_in(*found).step, "the launcher's memory");
   } else {
-    recorder_.messages().starting_from(found ? std::optional(state_in(*found).step) : std::nullopt,
-                                       placement_.attempt);
+    output_writer_.messages().starting_from(found ? std::optional(state_in(*found).step) : std::nullopt,
+                                            placement_.attempt);
   }
   const bool saved = gather_numbers(is_newer ? 0 : 1, group_)[0] == 1;
   return {std::move(found).value_or(TensorFile()), saved};
 }
 
 Attempt::Origin Attempt::from_outside() {
-  auto [found, saved] = choose(recorder_.load());
+  auto [found, saved] = choose(output_writer_.load());
   if (found.metadata.empty() && group_.rank() == 0) {
     found.metadata[State::kKey] = State{.started_at = wall_seconds()}.encode();
     for (const auto& [name, tensor] : state_dict(*job_.model)) {
@@ -91,7 +92,7 @@ Attempt::Origin Attempt::from_outside() {
 }
 
 Attempt::Origin Attempt::from_shards(const NamedTensors& initial) {
-  std::optional<TensorFile> checkpoint = recorder_.load();
+  std::optional<TensorFile> checkpoint = output_writer_.load();
   const int64_t step = gather_numbers(checkpoint ? state_in(*checkpoint).step : -1, group_).front();
   if (step >= 0 && !checkpoint) {
     const std::filesystem::path path = job_.output / checkpoint_name(step);
@@ -125,9 +126,9 @@ Attempt::Origin Attempt::from_shards(const NamedTensors& initial) {
 bool Attempt::run() try {
   Loader loader(job_.data.train, loop_->settings().loading, job_.steps());
   loop_->run(loader);
-  recorder_.wait();
+  output_writer_.wait();
   const bool finished = is_finished(loop_->state(), job_);
-  finished ? finish() : recorder_.messages().stopped(loop_->state().step);
+  finished ? finish() : output_writer_.messages().stopped(loop_->state().step);
   group_.close();
   return finished;
 } catch (const PythonError&) {
@@ -142,10 +143,10 @@ void Attempt::finish() {
   if (!result && job_.data.eval) result = loop_->evaluate();
   gather_numbers(0, group_);  // No rank has succeeded before the file is there.
   if (!job_.checkpoint.best.empty() && state.kept.best.metrics.empty()) {
-    recorder_.messages().no_best_weights();
+    output_writer_.messages().no_best_weights();
   }
   outcome_ = {state.step, result};
-  recorder_.messages().finished(state.step, stopped_early(state, job_), result, group_.size());
+  output_writer_.messages().finished(state.step, stopped_early(state, job_), result, group_.size());
 }
 
 }  // namespace dtrain::engine

@@ -10,7 +10,7 @@ namespace dtrain::engine {
 class Attempt {
  public:
   /// Waits for all the ranks.
-  Attempt(const Job& job, Supervisor& supervisor, Recorder& recorder, const Placement& placement,
+  Attempt(const Job& job, Supervisor& supervisor, OutputWriter& output_writer, const Placement& placement,
           at::Device device);
 
   /// `kept` is the state that this worker has from an earlier attempt. If it `regroups`, it may keep this
@@ -19,7 +19,7 @@ class Attempt {
   /// Returns whether the job has finished. Otherwise it was asked to stop, and has saved.
   bool run();
 
-  const Outcome& outcome() const { return outcome_; }
+  const TrainingResult& outcome() const { return outcome_; }
   void disconnect() { group_.disconnect(); }
   bool joined() const { return loop_.has_value(); }
   /// The state as of the last finished step, of a job that is not sharded.
@@ -32,7 +32,7 @@ class Attempt {
   };
 
   Origin from_memory(const std::optional<TensorFile>& kept, const std::vector<int64_t>& progress, int source);
-  /// The newer of the keeper's state and the checkpoint, or else the start.
+  /// The newer of the state client's state and the checkpoint, or else the start.
   Origin from_outside();
   /// The same where each rank reads its own shards.
   Origin from_shards(const NamedTensors& initial);
@@ -42,13 +42,13 @@ class Attempt {
 
   const Job& job_;
   Supervisor& supervisor_;
-  Recorder& recorder_;
+  OutputWriter& output_writer_;
   Placement placement_;
   at::Device device_;
   Group group_;
-  std::unique_ptr<Keeper> keeper_;
+  std::unique_ptr<StateClient> state_client_;
   std::optional<Loop> loop_;
-  Outcome outcome_;
+  TrainingResult outcome_;
 };
 
 }  // namespace dtrain::engine

@@ -12,7 +12,7 @@ struct Flags {
   bool stop = false;
   bool still_saving = false;
   bool save = false;
-  bool not_due = true;  ///< Its keeper is not ready for a commit.
+  bool not_due = true;  ///< Its state client is not ready for a commit.
 };
 
 /// When to save. due() depends only on what all ranks know, so all decide alike.

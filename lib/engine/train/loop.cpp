@@ -37,11 +37,11 @@ void require_finite(const Summary& summary, const Row& row) {
 
 }  // namespace
 
-Loop::Loop(const Job& job, Supervisor& supervisor, Recorder& recorder, Group& group, const Settings& settings,
-           State state, const NamedTensors& tensors)
+Loop::Loop(const Job& job, Supervisor& supervisor, OutputWriter& output_writer, Group& group,
+           const Settings& settings, State state, const NamedTensors& tensors)
     : job_(job),
       supervisor_(supervisor),
-      recorder_(recorder),
+      output_writer_(output_writer),
       group_(group),
       settings_(settings),
       state_(std::move(state)),
@@ -78,13 +78,14 @@ void Loop::step(const std::vector<Batch>& rounds) {
 
   supervisor_.enter("the forward and backward passes");
   replica_->backward(rounds, samples, state_.step, scale);
-  if (const auto operation = replica_->take_unrepeatable()) recorder_.messages().not_repeatable(*operation);
+  if (const auto operation = replica_->take_unrepeatable())
+    output_writer_.messages().not_repeatable(*operation);
   supervisor_.enter("the exchange of gradients");
   Summary summary = replica_->exchange(
       {.stop = supervisor_.stop_requested(),
-       .still_saving = recorder_.busy(),
+       .still_saving = output_writer_.busy(),
        .save = supervisor_.take_save_request() || checkpoints_.overdue(monotonic_seconds()),
-       .not_due = settings_.keeper == nullptr || !settings_.keeper->is_due(state_.step + 1)});
+       .not_due = settings_.state_client == nullptr || !settings_.state_client->is_due(state_.step + 1)});
   if (!settings_.runs_ahead) replica_->await(summary);
   supervisor_.enter("the update");
   const bool updated = replica_->update(summary, rates, scale);
@@ -114,7 +115,7 @@ void Loop::settle(size_t leaving) {
     checkpoints_.observe(summary.flags());
     const bool logged = row.step % job_.train.log_every == 0 || row.step == job_.steps();
     if (logged) log(row);
-    recorder_.messages().stepped(row, samples, logged);
+    output_writer_.messages().stepped(row, samples, logged);
     supervisor_.report_progress(
         {row.step, job_.steps(), group_.rank() == 0 ? std::optional(row.loss) : std::nullopt});
   }
@@ -134,7 +135,7 @@ bool Loop::pause() {
     state_.evaluated = row_now();
     state_.evaluated->eval = evaluation;
     log(*state_.evaluated);
-    recorder_.messages().evaluated(*state_.evaluated);
+    output_writer_.messages().evaluated(*state_.evaluated);
   }
   state_.concluded = state_.step;
   if (const Stage& next = job_.stage_after(state_.step); &next != &replica_->stage()) {
@@ -165,9 +166,9 @@ void Loop::confirm_state() {
 
 void Loop::write_weights(const std::string& name, bool for_all) {
   confirm_state();
-  NamedTensors weights = replica_->weights(for_all || recorder_.is_open());
+  NamedTensors weights = replica_->weights(for_all || output_writer_.is_open());
   const SpillEviction eviction;
-  recorder_.write_weights(name, std::move(weights));
+  output_writer_.write_weights(name, std::move(weights));
 }
 
 void Loop::save() {
@@ -175,8 +176,8 @@ void Loop::save() {
   if (!checkpoints_.begin_save(state_, monotonic_seconds())) return;
   confirm_state();
   if (job_.parallel.shards_parameters()) return save_shards();
-  recorder_.wait();  // First, so that there is only one copy in memory.
-  if (recorder_.is_open() || replica_->saves_together()) recorder_.save(snapshot(), state_.step);
+  output_writer_.wait();  // First, so that there is only one copy in memory.
+  if (output_writer_.is_open() || replica_->saves_together()) output_writer_.save(snapshot(), state_.step);
 }
 
 /// Training waits for the disk, since a copy of the state is what sharding is meant to save.
@@ -188,13 +189,13 @@ void Loop::save_shards() {
   require_unspoilt(pieces, state_.step);
   shards.write(checkpoint.parent_path(), group_.rank(), pieces);
   gather_numbers(0, group_);
-  recorder_.save_shards(std::move(shards), state_);
+  output_writer_.save_shards(std::move(shards), state_);
 }
 
 void Loop::commit() {
   settle(0);
   commit_due_ = false;
-  settings_.keeper->commit(state_.step, [this] {
+  settings_.state_client->commit(state_.step, [this] {
     confirm_state();
     return group_.rank() == 0 || replica_->saves_together() ? snapshot() : TensorFile();
   });
@@ -206,7 +207,7 @@ void Loop::log(const Row& row) {
   std::vector<Row>& rows = state_.latest_rows;
   if (rows.size() == kRowsKept) rows.erase(rows.begin());
   rows.push_back(row);
-  recorder_.log(row);
+  output_writer_.log(row);
   if (group_.rank() != 0) return;
   channel::Scores scores{row.step, job_.steps()};
   if (!std::exchange(has_scored_, true)) scores.notes.assign_range(job_.file->notes());

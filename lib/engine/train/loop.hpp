@@ -3,9 +3,9 @@
 #include <deque>
 
 #include "checkpoint_policy.hpp"
-#include "dtrain/engine/train/keeper.hpp"
+#include "dtrain/engine/train/state_client.hpp"
 #include "dtrain/engine/train/supervisor.hpp"
-#include "recorder.hpp"
+#include "output_writer.hpp"
 #include "replica.hpp"
 
 namespace dtrain::engine {
@@ -20,11 +20,11 @@ class Loop {
     Loader::Settings loading;
     bool runs_ahead = false;    ///< The host looks at a step's outcome only after it has started the next.
     bool starts_saved = false;  ///< The state that it starts from need not be saved.
-    Keeper* keeper = nullptr;
+    StateClient* state_client = nullptr;
   };
 
-  Loop(const Job& job, Supervisor& supervisor, Recorder& recorder, Group& group, const Settings& settings,
-       State state, const NamedTensors& tensors);
+  Loop(const Job& job, Supervisor& supervisor, OutputWriter& output_writer, Group& group,
+       const Settings& settings, State state, const NamedTensors& tensors);
 
   /// Until the job has finished or is asked to stop. Ends by starting a save.
   void run(BatchSource& source);
@@ -60,7 +60,7 @@ class Loop {
 
   const Job& job_;
   Supervisor& supervisor_;
-  Recorder& recorder_;
+  OutputWriter& output_writer_;
   Group& group_;
   Settings settings_;
   State state_;

@@ -13,7 +13,7 @@ class Summary {
  public:
   static constexpr int64_t kFlags = 5;
 
-  Summary(Receipt receipt, int ranks) : receipt_(std::move(receipt)), ranks_(ranks) {}
+  Summary(PendingResult pending_result, int ranks) : receipt_(std::move(pending_result)), ranks_(ranks) {}
 
   /// The accessors are valid once this has returned.
   void await(Group& group) const { group.receive(receipt_); }
@@ -27,7 +27,7 @@ class Summary {
  private:
   const double* values() const { return receipt_.values().const_data_ptr<double>(); }
 
-  Receipt receipt_;
+  PendingResult receipt_;
   int ranks_;
 };
 

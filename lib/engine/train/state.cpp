@@ -37,11 +37,11 @@ bool Record::observe(const Evaluation& evaluation, double margin) {
 
 std::string State::encode() const { return dump_json(Json(*this)); }
 
-State State::decode(const std::string& text) { return Json::parse(text).get<State>(); }
+State State::decode(const std::string& text) { return parse_json<Json>(text).get<State>(); }
 
 State State::decode_format_1(const std::string& text, int64_t steps_per_epoch,
                              const std::vector<Row>& logged) {
-  Json json = Json::parse(text);
+  Json json = parse_json<Json>(text);
   json["concluded"] = json.at("epochs").get<int64_t>() * steps_per_epoch;
   for (const char* record : {"stopping", "kept"}) json[record] = record_of_format_1(json.at(record), logged);
   json.erase("evaluated");  // It counted ignored labels, so a finished job is scored anew.

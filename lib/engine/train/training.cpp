@@ -5,7 +5,10 @@
 namespace dtrain::engine {
 
 Training::Training(const Job& job, Supervisor& supervisor, bool regroups)
-    : job_(job), supervisor_(supervisor), regroups_(regroups), recorder_(std::make_unique<Recorder>(job)) {
+    : job_(job),
+      supervisor_(supervisor),
+      regroups_(regroups),
+      output_writer_(std::make_unique<OutputWriter>(job)) {
   if (!job.parallel.shards_parameters()) return;
   initial_ = state_dict(*job.model);  // Training changes only copies of the parameters.
   for (const auto& item : job.model->named_buffers()) initial_[item.key()] = item.value().detach().clone();
@@ -17,7 +20,7 @@ bool Training::run(const Placement& placement) try {
   if (!device_) device_ = job_.train.device(placement);
   use_device(*device_);
   if (job_.train.on_gpu) require_same_bits(job_.train.deterministic);
-  attempt_ = std::make_unique<Attempt>(job_, supervisor_, *recorder_, placement, *device_);
+  attempt_ = std::make_unique<Attempt>(job_, supervisor_, *output_writer_, placement, *device_);
   attempt_->join(kept_, regroups_, initial_);
   kept_.reset();
   return attempt_->run();
@@ -29,7 +32,7 @@ bool Training::run(const Placement& placement) try {
   throw;
 }
 
-Outcome Training::outcome() const { return attempt_ ? attempt_->outcome() : Outcome(); }
+TrainingResult Training::outcome() const { return attempt_ ? attempt_->outcome() : TrainingResult(); }
 
 void Training::leave() {
   if (!attempt_) return;
@@ -39,11 +42,11 @@ void Training::leave() {
 }
 
 void Training::save_alone() {
-  if (!kept_ || !recorder_->is_open() || !job_.data.changed_file().empty()) return;
+  if (!kept_ || !output_writer_->is_open() || !job_.data.changed_file().empty()) return;
   const int64_t step = state_in(*kept_).step;
-  recorder_->save(*std::exchange(kept_, std::nullopt), step);
-  recorder_->wait();
-  recorder_->messages().stopped(step);
+  output_writer_->save(*std::exchange(kept_, std::nullopt), step);
+  output_writer_->wait();
+  output_writer_->messages().stopped(step);
 }
 
 void Training::warm_up(int ranks) {

@@ -37,7 +37,7 @@ OutputLabels OutputLabels::in(const TensorFile& file) {
     return file.metadata.contains(key) ? file.metadata.at(key) : "";
   };
   OutputLabels labels{.class_axis = parse_number<int64_t>(value(kClassAxisKey))};
-  const auto names = nlohmann::json::parse(value(kClassesKey), nullptr, /*allow_exceptions=*/false);
+  const auto names = parse_json(value(kClassesKey), /*allow_exceptions=*/false);
   if (names.is_array() && std::ranges::all_of(names, &nlohmann::json::is_string)) {
     names.get_to(labels.classes);
   }

@@ -1,6 +1,6 @@
 dtrain_module(worker
-  SOURCES arguments.cpp fit.cpp launch_memory.cpp launcher_channel.cpp launcher_keeper.cpp participation.cpp
-          python_process.cpp stacks.cpp step_meter.cpp tensor_pool.cpp worker.cpp
+  SOURCES arguments.cpp fit.cpp launch_memory.cpp launcher_channel.cpp launcher_state_client.cpp python_process.cpp
+          session.cpp stacks.cpp step_meter.cpp tensor_pool.cpp worker.cpp
   USES inference torchdistill
   PRIVATE cpptrace::cpptrace)
 set_source_files_properties(arguments.cpp launch_memory.cpp launcher_channel.cpp python_process.cpp stacks.cpp

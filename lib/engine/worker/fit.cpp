@@ -2,7 +2,7 @@
 
 #include <csignal>
 
-#include "participation.hpp"
+#include "session.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -36,7 +36,7 @@ FitResult fit(const JobSource& source, int round, bool may_regroup) {
     Job job = Job::load(source);
     job.returns_model = true;
     result.output = job.output;
-    Participant participant(job, launcher, may_regroup);
+    Session participant(job, launcher, may_regroup);
     result.status = participant.train(round);
     result.outcome = participant.outcome();
   } catch (const std::exception&) {

@@ -141,7 +141,7 @@ void LauncherChannel::listen() {
 
 void LauncherChannel::obey(const channel::Down& message) {
   if (std::holds_alternative<channel::SampleRequest>(message)) {
-    channel::Sample sample = watch_.sample();
+    channel::WorkerSample sample = watch_.sample();
     if (!sample.waiting) {
       sample.stack = python_stack().or_else([] { return std::optional(main_thread_stack()); }).value();
     }

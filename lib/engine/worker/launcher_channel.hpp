@@ -22,7 +22,7 @@ class LauncherChannel : public Supervisor {
   bool stop_requested() const override { return stop_signal() != 0; }
   /// By SIGUSR1.
   bool take_save_request() override;
-  std::unique_ptr<Keeper> open_keeper(int rank, bool regroup) override;
+  std::unique_ptr<StateClient> open_state_client(int rank, bool regroup) override;
   void begin_training(bool on_gpu) override;
   void enter(const char* phase) override { meter_.enter(phase); }
   void report_progress(const channel::Progress& progress) override;

@@ -11,8 +11,8 @@
 #include "dtrain/engine/torchdistill/import.hpp"
 #include "dtrain/engine/train/training.hpp"
 #include "launch_memory.hpp"
-#include "participation.hpp"
 #include "python_process.hpp"
+#include "session.hpp"
 
 namespace dtrain::engine {
 namespace {
@@ -36,7 +36,7 @@ JobSource source_of(const Arguments& arguments) {
 int train(const JobSource& source, LauncherChannel& launcher) {
   const Job job = Job::load(source);
   confirm_launched_identity(job.identity);
-  Participant participant(job, launcher, /*may_regroup=*/true);
+  Session participant(job, launcher, /*may_regroup=*/true);
   if (variable(channel::kSpareVariable) == "1" && !participant.wait_as_spare()) return stopped_status();
   return reporting(launcher, [&] { return participant.train(); });
 }

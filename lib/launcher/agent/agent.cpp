@@ -1,14 +1,14 @@
-#include "dtrain/launcher/agent/agent.hpp"
+#include "agent.hpp"
 
 #include "dtrain/common/clock.hpp"
 #include "dtrain/common/overloaded.hpp"
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/common/random_hex.hpp"
 #include "dtrain/common/text.hpp"
-#include "dtrain/launcher/agent/environment.hpp"
 #include "dtrain/launcher/job/endings_file.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/report/rendering/text.hpp"
+#include "environment.hpp"
 
 namespace dtrain::agent {
 namespace {
@@ -17,21 +17,21 @@ using namespace rendezvous;
 
 constexpr double kHealthCheckSeconds = 300;
 
-Node::Setup node_setup(const options::Settings& settings, Crew& crew) {
+Node::Setup node_setup(const options::Settings& settings, WorkerGroup& worker_group) {
   return {.join = {.node = random_hex(16),
                    .rules = settings.job.rules,
                    .host = os::host_name(),
                    .node_rank = settings.job.node_rank,
                    .workers = settings.workers(),
                    .role = settings.role,
-                   .command = Command::of(settings.program.words),
+                   .command = CommandDigest::of(settings.program.words),
                    .obstacle = settings.program.obstacle},
           .shutdown_timeout = settings.shutdown_timeout,
-          .checks_health = !settings.health_check.empty() || crew.gpus().has_value(),
-          .evidence = [&crew](bool in_full) { return crew.evidence(in_full); }};
+          .checks_health = !settings.health_check.empty() || worker_group.gpus().has_value(),
+          .evidence = [&worker_group](bool in_full) { return worker_group.evidence(in_full); }};
 }
 
-Link::Setup link_setup(const job::Settings& job) {
+CoordinatorLink::Setup link_setup(const job::Settings& job) {
   return {.backend = job.backend,
           .endpoint = (job.backend == Backend::kEtcd ? "etcd://" : "") + job.endpoints.front().text(),
           .local_address = job.local_address,
@@ -45,19 +45,20 @@ Link::Setup link_setup(const job::Settings& job) {
 }  // namespace
 
 Agent::Agent(boost::asio::io_context& io, const options::Settings& settings, output::Console& console,
-             runs::Recorder& recorder, bool speaks_for_job, Handlers handlers)
+             runs::RunRecorder& recorder, bool speaks_for_job, Handlers handlers)
     : io_(io),
       settings_(settings),
       recorder_(recorder),
       speaks_for_job_(speaks_for_job),
       handlers_(std::move(handlers)),
       layout_(io, settings, console, recorder),
-      crew_(io, settings, layout_,
-            {[this] { on_crew_change(); },
-             [this](Worker& worker, const channel::Up& message) { on_worker_message(worker, message); }}),
-      tracker_(io, crew_, recorder, [this](Timings timings) { node().pass_on(std::move(timings)); }),
-      participant_(node_setup(settings, crew_), link_setup(settings.job), monotonic_seconds()),
-      transport_(io, settings.job, [this]() -> Link& { return link(); }),
+      worker_group_(
+          io, settings, layout_,
+          {[this] { on_worker_group_change(); },
+           [this](Worker& worker, const channel::Up& message) { on_worker_message(worker, message); }}),
+      tracker_(io, worker_group_, recorder, [this](Timings timings) { node().pass_on(std::move(timings)); }),
+      participant_(node_setup(settings, worker_group_), link_setup(settings.job), monotonic_seconds()),
+      network_(io, settings.job, [this]() -> CoordinatorLink& { return link(); }),
       timer_(io),
       quiet_timer_(io) {
   schedule();
@@ -68,7 +69,7 @@ Node& Agent::node() {
   return participant_.node(monotonic_seconds());
 }
 
-Link& Agent::link() {
+CoordinatorLink& Agent::link() {
   schedule();
   return participant_.link(monotonic_seconds());
 }
@@ -84,7 +85,7 @@ void Agent::advance() {
   if (!state.job().launch.empty()) recorder_.set_max_restarts(state.rules().max_restarts);
   for (Action& action : actions) {
     std::visit(Overloaded{[this](NodeAction& own) { perform(std::move(own)); },
-                          [this](LinkAction& theirs) { transport_.perform(std::move(theirs)); }},
+                          [this](NetworkAction& theirs) { network_.perform(std::move(theirs)); }},
                action);
   }
   if (!state.connected() || state.verdict()) {
@@ -107,19 +108,20 @@ void Agent::perform(NodeAction action) {
                  [&](StartWorkers& order) { start_workers(order.start); },
                  [&](StopWorkers& order) {
                    note_trouble();
-                   crew_.stop(order);
+                   worker_group_.stop(order);
                  },
                  [&](KillWorkers&) {
                    note_trouble();
-                   crew_.kill();
+                   worker_group_.kill();
                  },
-                 [&](SuspendWorkers& order) { crew_.suspend(order.suspend); },
+                 [&](SuspendWorkers& order) { worker_group_.suspend(order.suspend); },
                  [&](SampleWorkers& order) {
-                   crew_.sample(order.survey.keep, [this, id = order.survey.id] { node().on_sampled(id); });
+                   worker_group_.sample(order.survey.keep,
+                                        [this, id = order.survey.id] { node().on_sampled(id); });
                  },
                  [&](DismissWorkers& order) {
                    cancel_health_check();
-                   crew_.dismiss(order.succeeded, [this] { node().on_dismissed(); });
+                   worker_group_.dismiss(order.succeeded, [this] { node().on_dismissed(); });
                  },
                  [&](CheckHealth&) { check_health(); },
                  [&](OpenPort&) { open_port(); },
@@ -132,7 +134,7 @@ void Agent::perform(NodeAction action) {
                  [&](Answer& answer) {
                    if (auto query = queries_.extract(answer.id)) query.mapped()(std::move(answer));
                  },
-                 [&](channel::ProfileRequest& request) { crew_.request_profiles(request); },
+                 [&](channel::ProfileRequest& request) { worker_group_.request_profiles(request); },
                  [&](Stragglers& news) {
                    const std::vector<report::Straggler> fresh = tracker_.update(news);
                    if (fresh.empty()) return;
@@ -145,14 +147,14 @@ void Agent::perform(NodeAction action) {
                      log::info("{}", trim(report::waiting_notice(wait.seconds, wait.stalled, wait.cause)));
                    }
                  },
-                 [&](Record& order) { record(std::move(order.attempt)); },
+                 [&](RecordAttempt& order) { record(std::move(order.attempt)); },
                  [&](Say& say) {
                    if (say.level == Say::Level::kJobNews && !speaks_for_job_) return;
                    log::write(say.level == Say::Level::kWarning ? log::Level::kWarning : log::Level::kInfo,
                               say.text);
                  },
-                 [&](Exit& exit) {
-                   transport_.close();
+                 [&](ExitLauncher& exit) {
+                   network_.close();
                    handlers_.on_finished(std::move(exit.verdict));
                  },
              },
@@ -173,10 +175,10 @@ void Agent::status(const runs::StatusRequest& request, std::function<void(runs::
                         .stragglers = tracker_.stragglers(),
                         .profiles = std::move(found.profiles)};
     if (state.start() != nullptr) {
-      if (crew_.stage() != Stage::kStopped || state.connected()) {
-        status.state = crew_.stopping() ? "stopping" : "running";
+      if (worker_group_.phase() != WorkerPhase::kStopped || state.connected()) {
+        status.state = worker_group_.stopping() ? "stopping" : "running";
       }
-      if (crew_.suspended()) status.state = "suspended";
+      if (worker_group_.suspended()) status.state = "suspended";
       status.attempt = state.start()->attempt;
     } else if (!status.nodes.empty()) {
       status.state = "standing by";
@@ -187,7 +189,7 @@ void Agent::status(const runs::StatusRequest& request, std::function<void(runs::
     queries_[++last_query_] = std::move(answer);
     node().pass_on(Query{last_query_, request.stacks, request.profile_seconds});
   } else if (state.start() != nullptr && request.stacks && !state.verdict()) {
-    crew_.sample(/*keep=*/false, [this, answer] { answer({.nodes = own_evidence()}); });
+    worker_group_.sample(/*keep=*/false, [this, answer] { answer({.nodes = own_evidence()}); });
   } else {
     answer({.nodes = own_evidence()});
   }
@@ -195,9 +197,9 @@ void Agent::status(const runs::StatusRequest& request, std::function<void(runs::
 
 std::vector<report::NodeEvidence> Agent::own_evidence() {
   if (participant_.node().start() == nullptr) return {};
-  report::NodeEvidence own = crew_.evidence(/*in_full=*/false);
+  report::NodeEvidence own = worker_group_.evidence(/*in_full=*/false);
   for (report::RankEvidence& rank : own.ranks) {
-    if (crew_.suspended()) rank.process_state = 'T';
+    if (worker_group_.suspended()) rank.process_state = 'T';
   }
   return {std::move(own)};
 }
@@ -209,13 +211,13 @@ void Agent::start_workers(const Start& start) {
   quiet_ = {};
   quiet_timer_.cancel();
   last_start_ = start;
-  route_ = transport_.route(start);
-  crew_.start(participant_.node().rules(), start, route_);
+  route_ = network_.route(start);
+  worker_group_.start(participant_.node().rules(), start, route_);
 }
 
-void Agent::on_crew_change() {
-  if (crew_.any_failed()) note_trouble();
-  node().on_workers({crew_.stage(), crew_.all_started(), crew_.any_failed()});
+void Agent::on_worker_group_change() {
+  if (worker_group_.any_failed()) note_trouble();
+  node().on_workers({worker_group_.phase(), worker_group_.all_started(), worker_group_.any_failed()});
 }
 
 void Agent::on_worker_message(Worker& worker, const channel::Up& message) {
@@ -223,7 +225,7 @@ void Agent::on_worker_message(Worker& worker, const channel::Up& message) {
   if (const auto* figures = std::get_if<channel::Figures>(&message)) tracker_.add(worker, *figures);
   const auto* scores = std::get_if<channel::Scores>(&message);
   if (scores != nullptr && worker.rank() == 0) handlers_.on_scores(attempt(), *scores);
-  if (crew_.stopping()) return;
+  if (worker_group_.stopping()) return;
   std::visit(
       Overloaded{
           [&](const channel::Waiting& waiting) { node().pass_on(Stalled{attempt(), waiting.seconds}); },
@@ -247,18 +249,19 @@ void Agent::on_worker_message(Worker& worker, const channel::Up& message) {
 void Agent::note_progress() {
   const bool is_first = !quiet_.has_begun();
   quiet_.note_progress(monotonic_seconds());
-  if (is_first) check_quiet({crew_.output_bytes(), crew_.written_bytes()}, /*was_quiet=*/false);
+  if (is_first)
+    check_quiet({worker_group_.output_bytes(), worker_group_.written_bytes()}, /*was_quiet=*/false);
 }
 
 /// Goes on for as long as the attempt does. Its arguments are from the check before.
 void Agent::check_quiet(Written before, bool was_quiet) {
-  if (participant_.node().start() == nullptr || crew_.stopping()) return;
+  if (participant_.node().start() == nullptr || worker_group_.stopping()) return;
   const double now = monotonic_seconds();
   const double interval = check_interval(settings_.job.rules);
-  const Written written{crew_.output_bytes(), crew_.written_bytes()};
+  const Written written{worker_group_.output_bytes(), worker_group_.written_bytes()};
   const bool has_written =
       written.output_bytes != before.output_bytes || written.all_bytes > before.all_bytes + kSavingBytes;
-  if (has_written || crew_.suspended() || now - quiet_checked_ > 3 * interval + 1) {
+  if (has_written || worker_group_.suspended() || now - quiet_checked_ > 3 * interval + 1) {
     quiet_.note_output(now);  // Nor is it a stall if the whole job was suspended.
   }
   quiet_checked_ = now;
@@ -272,15 +275,16 @@ void Agent::check_quiet(Written before, bool was_quiet) {
 void Agent::check_health() {
   cancel_health_check();
   // A job of one node has no other to use, so its first workers start while NVML does.
-  if (!crew_.gpus() || (!last_start_ && settings_.job.rules.max_nodes == 1)) return run_health_command();
-  crew_.gpus()->check([this](const std::string& obstacle) {
+  if (!worker_group_.gpus() || (!last_start_ && settings_.job.rules.max_nodes == 1))
+    return run_health_command();
+  worker_group_.gpus()->check([this](const std::string& obstacle) {
     obstacle.empty() ? run_health_command() : node().on_health("found that " + obstacle);
   });
 }
 
 void Agent::cancel_health_check() {
   health_check_.reset();
-  if (crew_.gpus()) crew_.gpus()->cancel_check();
+  if (worker_group_.gpus()) worker_group_.gpus()->cancel_check();
 }
 
 void Agent::run_health_command() {
@@ -315,7 +319,7 @@ void Agent::note_trouble() {
 }
 
 void Agent::note_recovery(bool has_stepped) {
-  if (crew_.any_failed()) return;
+  if (worker_group_.any_failed()) return;
   if (troubled_since_) recovering_since_ = std::exchange(troubled_since_, std::nullopt);
   const report::Attempt* before = recorder_.concluded(attempt() - 1);
   if (!recovering_since_ || before == nullptr) return;

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/environment.hpp"
+#include "environment.hpp"
 
 #include "dtrain/common/channel.hpp"
 #include "dtrain/launcher/options/engine.hpp"
@@ -50,10 +50,10 @@ os::Environment attempt_variables(const options::Settings& settings, const rende
                                   const std::filesystem::path& error_file) {
   using std::to_string;
   os::Environment variables{
-      {"RANK", to_string(start.seat.first_rank + local_rank)},
+      {"RANK", to_string(start.assignment.first_rank + local_rank)},
       {"WORLD_SIZE", to_string(start.world_size)},
       {"LOCAL_RANK", to_string(settings.virtual_local_rank ? 0 : local_rank)},
-      {"GROUP_RANK", to_string(start.seat.node_rank)},
+      {"GROUP_RANK", to_string(start.assignment.node_rank)},
       {"GROUP_WORLD_SIZE", to_string(start.nodes)},
       {"ROLE_RANK", to_string(start.first_role_rank + local_rank)},
       {"ROLE_WORLD_SIZE", to_string(start.role_size)},

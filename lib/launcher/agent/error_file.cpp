@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/error_file.hpp"
+#include "error_file.hpp"
 
 #include <fcntl.h>
 
@@ -12,7 +12,7 @@ namespace dtrain::agent {
 
 std::optional<channel::Exception> read_error_file(const std::filesystem::path& file) try {
   constexpr size_t kMostBytes = 1 << 20;
-  const auto whole = nlohmann::json::parse(read_file(file, kMostBytes).value_or(""));
+  const auto whole = parse_json(read_file(file, kMostBytes).value_or(""));
   const auto& message = whole.at("message");
   if (message.is_string()) return channel::Exception{.message = message};
   return channel::Exception{

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/event_hook.hpp"
+#include "event_hook.hpp"
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/launcher/os/log.hpp"

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/events.hpp"
+#include "events.hpp"
 
 #include <set>
 
@@ -85,6 +85,19 @@ int reporting_node(const report::Attempt& attempt, int nodes) {
   int first = 0;
   while (gone.contains(first)) ++first;
   return first < nodes ? first : 0;
+}
+
+std::string event_line(const std::string& run, const report::Attempt& attempt) {
+  nlohmann::ordered_json event{{"event", attempt.end_seconds ? "attempt-ended" : "attempt-started"},
+                               {"run", run},
+                               {"attempt", attempt.attempt},
+                               {"world_size", attempt.world_size},
+                               {"seconds", attempt.end_seconds.value_or(attempt.start_seconds)}};
+  if (const auto& cause = attempt.diagnosis.root_cause) {
+    event["root_cause"] = {
+        {"kind", name_of(cause->kind)}, {"ranks", cause->ranks}, {"message", cause->message}};
+  }
+  return dump_json(event) + '\n';
 }
 
 }  // namespace dtrain::agent

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/host_evidence.hpp"
+#include "host_evidence.hpp"
 
 #include <sys/statvfs.h>
 

@@ -5,18 +5,18 @@
 #include <csignal>
 #include <list>
 
-#include "dtrain/launcher/agent/agent.hpp"
-#include "dtrain/launcher/agent/epilogue.hpp"
-#include "dtrain/launcher/agent/event_hook.hpp"
-#include "dtrain/launcher/agent/events.hpp"
-#include "dtrain/launcher/agent/metrics.hpp"
-#include "dtrain/launcher/agent/monitor.hpp"
+#include "agent.hpp"
 #include "dtrain/launcher/options/attachment.hpp"
 #include "dtrain/launcher/os/job_signals.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/signal_names.hpp"
 #include "dtrain/launcher/os/terminal.hpp"
 #include "dtrain/launcher/report/rendering/text.hpp"
+#include "event_hook.hpp"
+#include "events.hpp"
+#include "metrics.hpp"
+#include "metrics_server.hpp"
+#include "termination_log.hpp"
 
 namespace dtrain::agent {
 namespace {
@@ -34,18 +34,18 @@ class Launcher {
         tells_of_start_(attached || settings.detached),
         signals_(io_, settings.stop_signals,
                  {.on_stop = [this](int signal) { stop({signal, /*preempted=*/signal == SIGTERM}); },
-                  .on_pass = [this](int signal) { agent_->crew().pass_signal(signal); },
-                  .on_resize = [this] { agent_->crew().match_window_size(); }}),
+                  .on_pass = [this](int signal) { agent_->worker_group().pass_signal(signal); },
+                  .on_resize = [this] { agent_->worker_group().match_window_size(); }}),
         console_(io_),
         deadline_(io_) {
     for (const auto& port : std::set{settings.health_port, settings.metrics_port}) {
       if (port) {
-        monitors_.emplace_back(io_, *port, [this] { return metrics(); });
+        metrics_servers_.emplace_back(io_, *port, [this] { return metrics(); });
       }
     }
-    recorder_.emplace(io_,
-                      runs::Recorder::Options{settings.program.name, settings.job.rules.job_id,
-                                              settings.output.log_dir, settings.output.report_copy, origin});
+    recorder_.emplace(
+        io_, runs::RunRecorder::Options{settings.program.name, settings.job.rules.job_id,
+                                        settings.output.log_dir, settings.output.report_copy, origin});
     events_.emplace(recorder_->report(), settings.name);
     if (!settings.on_event.empty()) hook_.emplace(io_, settings.on_event, settings.environment);
     if (attached) take_orders();
@@ -72,7 +72,7 @@ class Launcher {
 
  private:
   std::string metrics() {
-    const auto& gpus = agent_->crew().gpus();
+    const auto& gpus = agent_->worker_group().gpus();
     return metrics_text(recorder_->report()) + metrics_text(agent_->own_evidence(), agent_->tracker()) +
            (gpus ? metrics_text(gpus->state().figures()) : "");
   }
@@ -106,7 +106,7 @@ class Launcher {
 
   void obey(const attachment::Order& order) {
     using Action = attachment::Order::Action;
-    if (order.action == Action::kPassSignal) return agent_->crew().pass_signal(order.signal);
+    if (order.action == Action::kPassSignal) return agent_->worker_group().pass_signal(order.signal);
     if (order.action == Action::kStop || order.action == Action::kPreempt) {
       if (!exit_code_) stop({order.signal, order.action == Action::kPreempt, /*whole_job=*/true});
       return;
@@ -141,7 +141,7 @@ class Launcher {
   /// Passes an event to the user's command, if this node has that place in its attempt.
   void tell_as(int node_rank, std::string event) {
     const auto& start = agent_->last_start();
-    if (hook_ && start && start->seat.node_rank == node_rank) hook_->send(std::move(event));
+    if (hook_ && start && start->assignment.node_rank == node_rank) hook_->send(std::move(event));
   }
 
   void tell_of_start() {
@@ -200,8 +200,8 @@ class Launcher {
   os::JobSignals signals_;
   output::Console console_;
   os::Timer deadline_;
-  std::list<Monitor> monitors_;
-  std::optional<runs::Recorder> recorder_;
+  std::list<MetricsServer> metrics_servers_;
+  std::optional<runs::RunRecorder> recorder_;
   std::optional<Events> events_;
   std::optional<EventHook> hook_;
   std::shared_ptr<os::LineSocket> orders_;

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/log_layout.hpp"
+#include "log_layout.hpp"
 
 #include <sys/stat.h>
 
@@ -18,7 +18,7 @@ const char* name_of(StreamBit stream) { return stream == options::kStdout ? "std
 }  // namespace
 
 LogLayout::LogLayout(boost::asio::io_context& io, const options::Settings& settings, output::Console& console,
-                     const runs::Recorder& recorder)
+                     const runs::RunRecorder& recorder)
     : settings_(settings), console_(console), recorder_(recorder), disk_(io) {
   const options::Output& output = settings.output;
   const bool wants_files = output.redirects.any() || output.tee.any();
@@ -38,7 +38,7 @@ LogLayout::LogLayout(boost::asio::io_context& io, const options::Settings& setti
   };
 }
 
-output::Outlet* LogLayout::outlet_for(int local_rank, StreamBit stream) {
+output::Sink* LogLayout::sink_for(int local_rank, StreamBit stream) {
   const options::Output& output = settings_.output;
   if (!output.shown_ranks.empty() && !output.shown_ranks.contains(local_rank)) return nullptr;
   if (is_filed(local_rank, stream) && !output.tee.includes(local_rank, stream)) return nullptr;
@@ -51,9 +51,9 @@ bool LogLayout::is_filed(int local_rank, StreamBit stream) const {
 }
 
 os::Pipe LogLayout::open_stream(int local_rank, StreamBit stream) {
-  const output::Outlet* outlet = outlet_for(local_rank, stream);
-  const bool on_terminal = outlet != nullptr && outlet->is_terminal() && !is_filed(local_rank, stream);
-  return on_terminal ? os::open_terminal_like(outlet->fd()) : os::open_pipe();
+  const output::Sink* sink = sink_for(local_rank, stream);
+  const bool on_terminal = sink != nullptr && sink->is_terminal() && !is_filed(local_rank, stream);
+  return on_terminal ? os::open_terminal_like(sink->fd()) : os::open_pipe();
 }
 
 fs::path LogLayout::attempt_folder(int attempt) const { return root_ / fmt::format("attempt_{}", attempt); }
@@ -112,7 +112,7 @@ void LogLayout::begin_kept_logs() {
     *limit /= settings_.workers() * (settings_.job.rules.fixed_ranks ? 1 : generation * (generation + 1));
   }
   for (int local = 0; local < settings_.workers(); ++local) {
-    const int rank = start_->seat.first_rank + local;
+    const int rank = start_->assignment.first_rank + local;
     auto& file = kept_[rank];
     if (!file) {
       file = std::make_shared<output::LogFile>(recorder_.run()->rank_log(rank), limit, on_write_error_,
@@ -125,11 +125,11 @@ void LogLayout::begin_kept_logs() {
   }
 }
 
-output::Route LogLayout::route(int local_rank, StreamBit stream) {
-  const int rank = start_->seat.first_rank + local_rank;
-  output::Route route{
-      .outlet = outlet_for(local_rank, stream), .interactive = console_.interactive(), .disk = &disk_};
-  if (route.interactive) route.debugger_outlet = &console_.out();
+output::Destinations LogLayout::route(int local_rank, StreamBit stream) {
+  const int rank = start_->assignment.first_rank + local_rank;
+  output::Destinations route{
+      .sink = sink_for(local_rank, stream), .interactive = console_.interactive(), .disk = &disk_};
+  if (route.interactive) route.debugger_sink = &console_.out();
   if (kept_.contains(rank)) route.kept = kept_.at(rank);
   if (!is_filed(local_rank, stream)) return route;
 
@@ -139,7 +139,7 @@ output::Route LogLayout::route(int local_rank, StreamBit stream) {
       options::substitute(settings_.output.prefix_template, {{"role_name", settings_.role},
                                                              {"local_rank", std::to_string(local_rank)},
                                                              {"rank", std::to_string(rank)},
-                                                             {"hostname", start_->seat.host}});
+                                                             {"hostname", start_->assignment.host}});
   route.filtered = filtered_[stream];
   route.filters = settings_.output.filters.at(stream);
   return route;

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/metrics.hpp"
+#include "metrics.hpp"
 
 #include <functional>
 #include <map>
@@ -21,22 +21,18 @@ std::string metric(std::string_view name, std::string_view type, std::string_vie
 }  // namespace
 
 std::string metrics_text(const report::Report& report) {
-  std::map<std::string_view, int> restarts;
-  double lost_seconds = 0;
-  for (size_t next = 1; next < report.attempts.size(); ++next) {
-    const report::Attempt& ended = report.attempts[next - 1];
-    ++restarts[ended.diagnosis.root_cause ? name_of(ended.diagnosis.root_cause->kind) : "resize"];
-    lost_seconds += ended.lost_seconds.value_or(0);
-  }
+  report::DroppedAttempts ended = report.dropped;
+  for (size_t next = 1; next < report.attempts.size(); ++next) ended.add(report.attempts[next - 1]);
   const report::Attempt* last = report.attempts.empty() ? nullptr : &report.attempts.back();
   std::string text =
       metric("attempts_total", "counter", "Attempts started.", last != nullptr ? last->attempt + 1 : 0);
   text += header("restarts_total", "counter", "Attempts that followed another, by what ended that one.");
-  for (const auto& [cause, count] : restarts) {
+  for (const auto& [cause, count] : ended.endings) {
     text += fmt::format("dtrain_restarts_total{{cause=\"{}\"}} {}\n", cause, count);
   }
   text += metric("lost_seconds_total", "counter",
-                 "Time from each failure to the next attempt's first step, or else its start.", lost_seconds);
+                 "Time from each failure to the next attempt's first step, or else its start.",
+                 ended.lost_seconds);
   text += metric("world_size", "gauge", "Workers in the running attempt.",
                  last != nullptr && !last->end_seconds ? last->world_size : 0);
   return text;

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/probe.hpp"
+#include "probe.hpp"
 
 #include <unistd.h>
 

@@ -1,7 +1,7 @@
-#include "dtrain/launcher/agent/progress_tracker.hpp"
+#include "progress_tracker.hpp"
 
 #include "dtrain/common/clock.hpp"
-#include "dtrain/launcher/rendezvous/speed_watch.hpp"
+#include "dtrain/launcher/rendezvous/rules.hpp"
 
 namespace dtrain::agent {
 namespace {
@@ -10,9 +10,9 @@ bool has_numbers(const channel::Progress& progress) { return progress.loss || !p
 
 }  // namespace
 
-ProgressTracker::ProgressTracker(boost::asio::io_context& io, Crew& crew, runs::Recorder& recorder,
-                                 std::function<void(rendezvous::Timings)> send)
-    : crew_(crew), recorder_(recorder), send_(std::move(send)), timer_(io) {}
+ProgressTracker::ProgressTracker(boost::asio::io_context& io, WorkerGroup& worker_group,
+                                 runs::RunRecorder& recorder, std::function<void(rendezvous::Timings)> send)
+    : worker_group_(worker_group), recorder_(recorder), send_(std::move(send)), timer_(io) {}
 
 void ProgressTracker::begin(const rendezvous::Start& start) {
   end();
@@ -32,7 +32,8 @@ double ProgressTracker::seconds() const { return monotonic_seconds() - job_start
 void ProgressTracker::add(Worker& worker, const channel::Figures& figures) {
   if (figures.steps == 1) worker.send(channel::Measure{interval_});
   report::RankTiming timing = worker.measure(figures);
-  if (const auto gpu = crew_.gpus() ? crew_.gpus()->state().figures_of(worker.local_rank()) : std::nullopt) {
+  if (const auto gpu = worker_group_.gpus() ? worker_group_.gpus()->state().figures_of(worker.local_rank())
+                                            : std::nullopt) {
     timing.gpu_use = gpu->use_percent.transform([](unsigned percent) { return percent / 100.0; });
     timing.throttled_by = gpu->throttled_by;
   }
@@ -43,7 +44,7 @@ void ProgressTracker::add(Worker& worker, const channel::Figures& figures) {
 void ProgressTracker::flush() {
   if (!timings_.ranks.empty()) send_(timings_);
   timings_.ranks.clear();
-  const report::JobFigures job = report::figures_of({crew_.evidence(/*in_full=*/false)});
+  const report::JobFigures job = report::figures_of({worker_group_.evidence(/*in_full=*/false)});
   if (job.steps_per_second && job.most_memory_bytes > 0) {
     recorder_.record_speed(seconds(), *job.steps_per_second, job.most_memory_bytes);
   }

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/shell_command.hpp"
+#include "shell_command.hpp"
 
 #include <fcntl.h>
 #include <sys/wait.h>
@@ -16,7 +16,7 @@ ShellCommand::ShellCommand(boost::asio::io_context& io, const Options& options,
     : on_result_(std::move(on_result)), timer_(io) {
   os::Pipe pipe = os::open_pipe();
   output_.emplace(io, std::move(pipe.reader));
-  output_->set_route({});
+  output_->set_destinations({});
   auto launches =
       os::launch_into(std::move(pipe.writer), "/bin/sh", {"sh", "-c", options.command}, environment);
   os::Pipe input = os::open_pipe();

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/shutdown.hpp"
+#include "shutdown.hpp"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/spares.hpp"
+#include "spares.hpp"
 
 #include <algorithm>
 #include <csignal>
@@ -36,7 +36,7 @@ Spares::Spares(boost::asio::io_context& io, const options::Settings& settings, L
       settings_(settings),
       layout_(layout),
       for_engine_(settings.program.kind == Kind::kEngine),
-      recordings_(settings.slots.size()),
+      import_traces_(settings.slots.size()),
       timer_(io),
       memory_timer_(io) {
   // The engine's one spare must fit any slot.
@@ -52,24 +52,24 @@ void Spares::on_attempt(std::vector<os::Environment> next, bool warm) {
   environments_ = std::move(next);
   oom_victims_ = 0;
   if (environments_.empty()) return waiting_.clear();
-  for (Recording& recording : recordings_) {
-    if (!warm) recording = {};
-    recording.begin_warm_attempt();
+  for (ImportTrace& import_trace : import_traces_) {
+    if (!warm) import_trace = {};
+    import_trace.begin_warm_attempt();
   }
   if (warm) schedule_load();
 }
 
 void Spares::on_message(const Worker& worker, int local_rank, pid_t sender, const channel::Up& message) {
   if (const auto* cold = std::get_if<channel::ColdStart>(&message)) {
-    recordings_[local_rank] = {};
+    import_traces_[local_rank] = {};
     say_once("this start is cold: " + cold->reason);
   }
   if (!enabled_ || environments_.empty()) return;
   if (!for_engine_) {
-    Recording& recording = recordings_[local_rank];
-    if (const auto* reached = std::get_if<channel::SpareLimit>(&message)) limit(recording, *reached);
-    if (!recording.add(sender, message)) return;
-    takes_steps_ = takes_steps_ || recording.stepped();
+    ImportTrace& import_trace = import_traces_[local_rank];
+    if (const auto* reached = std::get_if<channel::SpareLimit>(&message)) limit(import_trace, *reached);
+    if (!import_trace.add(sender, message)) return;
+    takes_steps_ = takes_steps_ || import_trace.stepped();
     return schedule_load();
   }
   const bool stepped = std::holds_alternative<channel::Progress>(message);
@@ -79,26 +79,26 @@ void Spares::on_message(const Worker& worker, int local_rank, pid_t sender, cons
   }
 }
 
-void Spares::limit(Recording& recording, const channel::SpareLimit& limit) {
-  recording.cut(limit.steps);
-  if (recording.program().seconds == 0) {
+void Spares::limit(ImportTrace& import_trace, const channel::SpareLimit& limit) {
+  import_trace.cut(limit.steps);
+  if (import_trace.program().seconds == 0) {
     say_once("restarts will be cold: " + limit.obstacle);
     if (!waiting_.empty()) timer_.set(0, [this] { waiting_.clear(); });
-  } else if (limit.seconds >= kNotableSeconds && &recording == &recordings_.front()) {
+  } else if (limit.seconds >= kNotableSeconds && &import_trace == &import_traces_.front()) {
     say_once(fmt::format("restarts will take {:.1f} s longer: {}", limit.seconds, limit.obstacle));
   }
 }
 
 /// Those of the slot that has the least.
 double Spares::recorded_seconds() const {
-  const auto seconds = [](const Recording& recording) { return recording.program().seconds; };
-  return std::ranges::min(recordings_ | std::views::transform(seconds));
+  const auto seconds = [](const ImportTrace& import_trace) { return import_trace.program().seconds; };
+  return std::ranges::min(import_traces_ | std::views::transform(seconds));
 }
 
 void Spares::schedule_load() {
-  const bool is_starting = takes_steps_ || std::ranges::any_of(recordings_, &Recording::is_importing);
+  const bool is_starting = takes_steps_ || std::ranges::any_of(import_traces_, &ImportTrace::is_importing);
   const double quiet = is_starting ? kLongestStartSeconds : kQuietSeconds;
-  load_after(std::ranges::all_of(recordings_, &Recording::stepped) ? kAfterStepSeconds : quiet);
+  load_after(std::ranges::all_of(import_traces_, &ImportTrace::stepped) ? kAfterStepSeconds : quiet);
 }
 
 void Spares::load_after(double seconds) {
@@ -121,7 +121,7 @@ std::string Spares::obstacle() const {
 /// The engine's spare loads the model and the data, and takes a step, as a worker does.
 uint64_t Spares::size_bytes() const {
   return for_engine_ ? std::max(kBytesPerSpare, os::own_memory_bytes(engine_worker_))
-                     : kBytesPerSpare * recordings_.size();
+                     : kBytesPerSpare * import_traces_.size();
 }
 
 /// What must stay free beside the spares, for the job to grow in.
@@ -167,7 +167,7 @@ void Spares::load() {
   for (int slot = 0; slot < (for_engine_ ? 1 : settings_.workers()); ++slot) {
     Worker::Order& order = orders.emplace_back(Worker::Order{slot, environments_[slot]});
     order.environment[channel::kSpareVariable] = "1";
-    const Recording::Program& program = recordings_[slot].program();
+    const ImportTrace::Program& program = import_traces_[slot].program();
     if (wrapped) {
       order.waiter = program.interpreter.path;
       order.preload.program = program.interpreter.description;
@@ -184,7 +184,7 @@ void Spares::load() {
   for (size_t slot = 0; slot < waiting_.size(); ++slot) {
     const auto on_message = [this, slot](const channel::Up& message, pid_t) {
       if (const auto* reached = std::get_if<channel::SpareLimit>(&message)) {
-        limit(recordings_[slot], *reached);
+        limit(import_traces_[slot], *reached);
       }
       if (!std::holds_alternative<channel::SpareReady>(message)) return;
       if (std::ranges::all_of(waiting_, &Worker::is_ready_spare)) log::debug("the spares are ready");

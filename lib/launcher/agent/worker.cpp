@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/worker.hpp"
+#include "worker.hpp"
 
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -10,9 +10,9 @@
 
 #include "dtrain/common/clock.hpp"
 #include "dtrain/common/overloaded.hpp"
-#include "dtrain/launcher/agent/error_file.hpp"
 #include "dtrain/launcher/options/substitute.hpp"
 #include "dtrain/launcher/report/diagnosis/traceback.hpp"
+#include "error_file.hpp"
 
 namespace dtrain::agent {
 namespace {
@@ -115,8 +115,8 @@ void Worker::enlist(report::RankEvidence identity, LogLayout& layout, const os::
   meter_ = WorkerMeter(enlisted_at_, usage().value_or(os::Usage{}));
   layout_ = &layout;
   error_file_ = variables.at("TORCHELASTIC_ERROR_FILE");
-  out_.set_route(layout.route(seen_.local_rank, options::kStdout));
-  err_.set_route(layout.route(seen_.local_rank, options::kStderr));
+  out_.set_destinations(layout.route(seen_.local_rank, options::kStdout));
+  err_.set_destinations(layout.route(seen_.local_rank, options::kStderr));
   if (state_ != State::kLoadingSpare && state_ != State::kSpare && state_ != State::kHalted) return;
 
   seen_.warm = true;
@@ -332,7 +332,7 @@ void Worker::on_message(channel::Up message, pid_t sender) {
                    }
                    changed();
                  },
-                 [&](channel::Sample& sample) {
+                 [&](channel::WorkerSample& sample) {
                    if (seen_.stop_time) return;
                    seen_.sample = std::move(sample);
                    sampling_ = sampling_ == Sampling::kAwaited ? Sampling::kPassing : Sampling::kSettled;

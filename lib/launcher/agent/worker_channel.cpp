@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/worker_channel.hpp"
+#include "worker_channel.hpp"
 
 namespace dtrain::agent {
 namespace {

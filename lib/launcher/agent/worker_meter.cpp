@@ -1,4 +1,4 @@
-#include "dtrain/launcher/agent/worker_meter.hpp"
+#include "worker_meter.hpp"
 
 #include <algorithm>
 #include <ranges>

@@ -7,7 +7,7 @@
 
 #include "dtrain/common/files.hpp"
 #include "dtrain/common/text.hpp"
-#include "dtrain/launcher/rendezvous/roster.hpp"
+#include "dtrain/launcher/rendezvous/rules.hpp"
 
 namespace dtrain::cluster {
 namespace {

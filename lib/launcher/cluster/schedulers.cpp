@@ -10,7 +10,7 @@
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/network.hpp"
 #include "dtrain/launcher/os/processes.hpp"
-#include "dtrain/launcher/rendezvous/roster.hpp"
+#include "dtrain/launcher/rendezvous/rules.hpp"
 
 namespace dtrain::cluster {
 namespace {

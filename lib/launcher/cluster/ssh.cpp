@@ -17,7 +17,7 @@
 #include "dtrain/launcher/output/stream.hpp"
 #include "dtrain/launcher/report/rendering/text.hpp"
 #include "dtrain/launcher/runs/control.hpp"
-#include "dtrain/launcher/runs/recorder.hpp"
+#include "dtrain/launcher/runs/run_recorder.hpp"
 
 namespace dtrain::cluster {
 namespace {
@@ -146,12 +146,12 @@ class Driver {
     session.held.clear();
     ++session.tries;
     session.orders = std::make_shared<os::LineSocket>(io_, std::move(input.writer), 0);
-    session.orders->send(encode(plan.brief));
+    session.orders->send(encode(plan.launch_request));
     session.out.emplace(io_, std::move(out.reader))
-        .set_route({.outlet = &console_.out(), .interactive = console_.interactive()});
+        .set_destinations({.sink = &console_.out(), .interactive = console_.interactive()});
     session.err.emplace(io_, std::move(err.reader))
-        .set_route({.outlet = &console_.err(),
-                    .intercept = [this, &session](std::string& text) { intercept(session, text); }});
+        .set_destinations({.sink = &console_.err(),
+                           .intercept = [this, &session](std::string& text) { intercept(session, text); }});
     std::vector<os::Launch> launches;
     launches.push_back({plan.command.front(), plan.command, environment_, std::move(input.reader),
                         std::move(out.writer), std::move(err.writer)});
@@ -291,7 +291,7 @@ class Driver {
   double shutdown_timeout_;
   os::JobSignals signals_;
   output::Console console_;
-  runs::Recorder recorder_;
+  runs::RunRecorder recorder_;
   std::deque<Session> sessions_;
   size_t logins_ = kFirstLogins;  ///< How many may be under way.
   bool dropped_ = false;

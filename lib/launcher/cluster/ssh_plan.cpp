@@ -99,8 +99,8 @@ std::vector<RemoteLaunch> plan_remote_launches(CommandLine line, const std::vect
     throw line.error("nnodes", fmt::format("it does not fit {}. Drop it.", counted(hosts.size(), "host")));
   }
 
-  const options::attachment::Brief common{std::filesystem::current_path(), local_python(environment),
-                                          exported_variables(line, environment)};
+  const options::attachment::LaunchRequest common{std::filesystem::current_path(), local_python(environment),
+                                                  exported_variables(line, environment)};
   std::vector<RemoteLaunch> launches;
   for (const Host& host : hosts) {
     CommandLine own = line;
@@ -114,9 +114,10 @@ std::vector<RemoteLaunch> plan_remote_launches(CommandLine line, const std::vect
                         ssh(line, {"-T", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=15", "--",
                                    host.name, remote_command(line)}),
                         common});
-    launches.back().brief.words = own.words();
+    launches.back().launch_request.words = own.words();
     if (!host.gpus.empty()) {
-      launches.back().brief.variables["CUDA_VISIBLE_DEVICES"] = fmt::to_string(fmt::join(host.gpus, ","));
+      launches.back().launch_request.variables["CUDA_VISIBLE_DEVICES"] =
+          fmt::to_string(fmt::join(host.gpus, ","));
     }
   }
   return launches;

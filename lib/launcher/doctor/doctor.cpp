@@ -22,25 +22,25 @@ namespace {
 
 #include "trial.inc"
 
-using Verdict = Finding::Verdict;
+using Verdict = CheckResult::Verdict;
 
 constexpr double kTrialSeconds = 120;
 
-Finding check_gpus(const std::vector<os::Gpu>& gpus) {
+CheckResult check_gpus(const std::vector<os::Gpu>& gpus) {
   if (gpus.empty()) return {"GPUs", Verdict::kGood, "none visible; jobs run on the CPU"};
   return {"GPUs", Verdict::kGood, fmt::format("{} x {}", gpus.size(), gpus.front().name)};
 }
 
-std::vector<Finding> check_hardware(const os::Environment& environment) {
+std::vector<CheckResult> check_hardware(const os::Environment& environment) {
   constexpr double kPatienceSeconds = 30;
   if (!health::has_nvml()) return {};
   const std::string output =
       os::capture({os::own_executable(), health::kReaderCommand}, environment, kPatienceSeconds).output;
   const auto reading = health::decode_reading(split(output, '\n').front());
   if (!reading) return {{"GPU", Verdict::kFailure, "NVML does not answer. Check nvidia-smi."}};
-  std::vector<Finding> findings;
+  std::vector<CheckResult> findings;
   for (const health::GpuReading& gpu : reading->gpus) {
-    Finding& finding = findings.emplace_back("GPU", Verdict::kGood, report::describe(gpu.figures));
+    CheckResult& finding = findings.emplace_back("GPU", Verdict::kGood, report::describe(gpu.figures));
     if (gpu.ecc_errors > 0U) finding.text += ", " + counted(*gpu.ecc_errors, "uncorrectable ECC error");
     if (gpu.ecc_errors > 0U || !gpu.figures.throttled_by.empty()) finding.verdict = Verdict::kWarning;
     if (!gpu.figures.failure.empty()) finding.verdict = Verdict::kFailure;
@@ -52,7 +52,7 @@ std::vector<Finding> check_hardware(const os::Environment& environment) {
   return findings;
 }
 
-Finding check_shared_memory() {
+CheckResult check_shared_memory() {
   constexpr uint64_t kWantedMib = 1024;
   struct statvfs shm{};
   if (::statvfs("/dev/shm", &shm) != 0) {
@@ -66,7 +66,7 @@ Finding check_shared_memory() {
               free_mib)};
 }
 
-Finding check_descriptors() {
+CheckResult check_descriptors() {
   constexpr uint64_t kWanted = 4096;
   const uint64_t limit = os::raise_descriptor_limit();
   if (limit >= kWanted) return {"open files", Verdict::kGood, fmt::format("{} for each worker", limit)};
@@ -75,7 +75,7 @@ Finding check_descriptors() {
                       limit)};
 }
 
-Finding check_host_name() {
+CheckResult check_host_name() {
   const std::string name = os::host_name();
   const std::vector<os::Address> addresses = os::resolve(name);
   const auto outside = std::ranges::find(addresses, false, &os::Address::is_loopback);
@@ -87,7 +87,7 @@ Finding check_host_name() {
                       name, addresses.empty() ? "does not resolve" : "resolves only to loopback")};
 }
 
-Finding check_engine(os::Environment environment) try {
+CheckResult check_engine(os::Environment environment) try {
   options::prepare_engine(environment);
   return {"engine", Verdict::kGood,
           fmt::format("built for LibTorch {}", options::engine_libtorch_version().value())};
@@ -96,7 +96,7 @@ Finding check_engine(os::Environment environment) try {
 }
 
 /// The trial prints a fact for each stage that it passes, and dtrain's summary says why it got no further.
-std::vector<Finding> run_trial(os::Environment environment, bool has_gpus) {
+std::vector<CheckResult> run_trial(os::Environment environment, bool has_gpus) {
   std::erase_if(environment, [](const auto& entry) {
     return entry.first.starts_with("PET_") || entry.first.starts_with("SLURM_");
   });
@@ -115,7 +115,8 @@ std::vector<Finding> run_trial(os::Environment environment, bool has_gpus) {
   const std::string why = "\n" + trial.output.substr(summary == std::string::npos ? 0 : summary);
 
   if (!facts.contains("python")) return {{"Python", Verdict::kFailure, python + " does not run:" + why}};
-  std::vector<Finding> findings{{"Python", Verdict::kGood, fmt::format("{} ({})", facts["python"], python)}};
+  std::vector<CheckResult> findings{
+      {"Python", Verdict::kGood, fmt::format("{} ({})", facts["python"], python)}};
   if (!facts.contains("torch")) {
     findings.push_back(
         {"torch", Verdict::kFailure, "it does not import. Install it, or activate its environment." + why});
@@ -126,21 +127,22 @@ std::vector<Finding> run_trial(os::Environment environment, bool has_gpus) {
     findings.push_back({"NCCL", Verdict::kGood, std::string(facts["nccl"])});
   } else {
     findings.push_back(
-        has_gpus
-            ? Finding{"NCCL", Verdict::kWarning, "this torch has none. Install a CUDA build to use the GPUs."}
-            : Finding{"NCCL", Verdict::kGood, "not in this torch, and not needed without GPUs"});
+        has_gpus ? CheckResult{"NCCL", Verdict::kWarning,
+                               "this torch has none. Install a CUDA build to use the GPUs."}
+                 : CheckResult{"NCCL", Verdict::kGood, "not in this torch, and not needed without GPUs"});
   }
-  findings.push_back(trial.succeeded ? Finding{"all-reduce", Verdict::kGood,
-                                               fmt::format("two ranks agree, over {}", facts["all-reduce"])}
-                                     : Finding{"all-reduce", Verdict::kFailure,
-                                               "two ranks could not add their numbers:" + why});
+  findings.push_back(
+      trial.succeeded
+          ? CheckResult{"all-reduce", Verdict::kGood,
+                        fmt::format("two ranks agree, over {}", facts["all-reduce"])}
+          : CheckResult{"all-reduce", Verdict::kFailure, "two ranks could not add their numbers:" + why});
   return findings;
 }
 
 }  // namespace
 
-std::vector<Finding> examine(const os::Environment& environment) {
-  std::vector<Finding> findings{check_descriptors(), check_shared_memory(), check_host_name()};
+std::vector<CheckResult> examine(const os::Environment& environment) {
+  std::vector<CheckResult> findings{check_descriptors(), check_shared_memory(), check_host_name()};
   std::vector<os::Gpu> gpus;
   try {
     gpus = os::visible_gpus();
@@ -158,10 +160,10 @@ std::vector<Finding> examine(const os::Environment& environment) {
   return findings;
 }
 
-std::string show(const std::vector<Finding>& findings) {
+std::string show(const std::vector<CheckResult>& findings) {
   constexpr std::array kVerdicts{"ok", "warning", "FAILED"};
   std::string text;
-  for (const Finding& finding : findings) {
+  for (const CheckResult& finding : findings) {
     text += fmt::format("{:<8} {:<11} {}\n", kVerdicts.at(static_cast<size_t>(finding.verdict)),
                         finding.subject, report::printable(trim(finding.text)));
   }

@@ -1,7 +1,6 @@
 #include "dtrain/launcher/health/gpu_monitor.hpp"
 
 #include <fcntl.h>
-#include <sys/socket.h>
 
 #include <array>
 
@@ -9,6 +8,7 @@
 #include "dtrain/common/error.hpp"
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/os/log.hpp"
+#include "dtrain/launcher/os/pipe.hpp"
 
 namespace dtrain::health {
 namespace {
@@ -26,14 +26,12 @@ GpuMonitor::GpuMonitor(boost::asio::io_context& io, std::vector<std::string> giv
     : state_(std::move(given), os::lookup(environment, "CUDA_DEVICE_ORDER") == "PCI_BUS_ID"),
       handlers_(std::move(handlers)),
       timer_(io) {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    throw Error("cannot watch the GPUs: {}. Raise the limit on open files (ulimit -n).", error_text());
-  }
-  socket_ = std::make_shared<os::LineSocket>(io, UniqueFd(ends[0]), kLongestReading);
+  os::Pipe ends = os::open_socket_pair();
+  socket_ = std::make_shared<os::LineSocket>(io, std::move(ends.reader), kLongestReading);
+  UniqueFd input(::fcntl(ends.writer.get(), F_DUPFD_CLOEXEC, 0));
   auto launches =
-      os::launch_into(UniqueFd(ends[1]), os::own_executable(), {"dtrain", kReaderCommand}, environment);
-  launches[0].input = UniqueFd(::fcntl(ends[1], F_DUPFD_CLOEXEC, 0));
+      os::launch_into(std::move(ends.writer), os::own_executable(), {"dtrain", kReaderCommand}, environment);
+  launches[0].input = std::move(input);
   keeper_.emplace(io, std::move(launches), [](const os::ChildEvent&) {});
   socket_->start({.on_line =
                       [this](std::string_view line) {

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/job/control_connection.hpp"
+#include "control_connection.hpp"
 
 #include <boost/hash2/sha2.hpp>
 

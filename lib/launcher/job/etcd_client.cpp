@@ -2,20 +2,23 @@
 
 #include <cmath>
 
+#include <boost/archive/iterators/base64_from_binary.hpp>
+#include <boost/archive/iterators/binary_from_base64.hpp>
+#include <boost/archive/iterators/transform_width.hpp>
 #include <boost/asio/connect.hpp>
-#include <boost/beast/core/detail/base64.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <boost/beast/http/write.hpp>
 
 #include "dtrain/common/error.hpp"
+#include "dtrain/common/json.hpp"
 #include "dtrain/launcher/os/network.hpp"
 
 namespace dtrain::job {
 namespace {
 
-namespace base64 = boost::beast::detail::base64;
+namespace iterators = boost::archive::iterators;
 namespace http = boost::beast::http;
 using boost::asio::ip::tcp;
 using boost::system::error_code;
@@ -25,23 +28,28 @@ using rendezvous::EtcdReply;
 
 constexpr std::chrono::milliseconds kCallTimeout(1500);
 
-// Keys and values travel in base64.
-std::string pack(std::string_view bytes) {
-  std::string text(base64::encoded_size(bytes.size()), '\0');
-  base64::encode(text.data(), bytes.data(), bytes.size());
-  return text;
+// Keys and values travel in base64, whose padding Boost leaves to its caller.
+std::string to_base64(std::string_view bytes) {
+  using Encoder = iterators::base64_from_binary<iterators::transform_width<const char*, 6, 8>>;
+  std::string text(Encoder(bytes.begin()), Encoder(bytes.end()));
+  return text.append((3 - bytes.size() % 3) % 3, '=');
 }
 
-std::string unpack(const std::string& text) {
-  std::string bytes(text.size(), '\0');
-  bytes.resize(base64::decode(bytes.data(), text.data(), text.size()).first);
+/// Throws Error.
+std::string from_base64(std::string_view text) try {
+  using Decoder = iterators::transform_width<iterators::binary_from_base64<const char*>, 8, 6>;
+  if (text.size() % 4 != 0) throw iterators::dataflow_exception();
+  std::string bytes(Decoder(text.begin()), Decoder(text.end()));
+  bytes.resize(text.substr(0, text.find('=')).size() * 3 / 4);
   return bytes;
+} catch (const iterators::dataflow_exception&) {
+  throw Error("a value in its answer is not base64");
 }
 
 json condition_that(const std::string& key, const std::string& value) {
   return value.empty()
              ? json{{"key", key}, {"target", "CREATE"}, {"result", "EQUAL"}, {"create_revision", "0"}}
-             : json{{"key", key}, {"target", "VALUE"}, {"result", "EQUAL"}, {"value", pack(value)}};
+             : json{{"key", key}, {"target", "VALUE"}, {"result", "EQUAL"}, {"value", to_base64(value)}};
 }
 
 }  // namespace
@@ -62,18 +70,18 @@ EtcdReply EtcdClient::make(const EtcdCall& call) try {
 EtcdReply EtcdClient::transact(const EtcdCall& call) {
   json request{{"compare", json::array()}, {"success", json::array()}, {"failure", json::array()}};
   for (const auto& [key, value] : call.conditions) {
-    request["compare"].push_back(condition_that(pack(prefix_ + key), value));
+    request["compare"].push_back(condition_that(to_base64(prefix_ + key), value));
   }
   for (const auto& [key, value] : call.writes) {
-    const std::string packed = pack(prefix_ + key);
+    const std::string packed = to_base64(prefix_ + key);
     request["success"].push_back(
         value.empty()
             ? json{{"request_delete_range", {{"key", packed}}}}
-            : json{{"request_put", {{"key", packed}, {"value", pack(value)}, {"lease", call.lease}}}});
+            : json{{"request_put", {{"key", packed}, {"value", to_base64(value)}, {"lease", call.lease}}}});
   }
   for (const std::string& key : call.reads) {
     for (const char* branch : {"success", "failure"}) {
-      request[branch].push_back({{"request_range", {{"key", pack(prefix_ + key)}}}});
+      request[branch].push_back({{"request_range", {{"key", to_base64(prefix_ + key)}}}});
     }
   }
   const json answer = post("/v3/kv/txn", request);
@@ -82,7 +90,8 @@ EtcdReply EtcdClient::transact(const EtcdCall& call) {
                   .own_host = own_address_};
   for (const json& response : answer.at("responses")) {
     if (!response.contains("response_range")) continue;
-    reply.values.push_back(unpack(response.value(json::json_pointer("/response_range/kvs/0/value"), "")));
+    reply.values.push_back(
+        from_base64(response.value(json::json_pointer("/response_range/kvs/0/value"), "")));
   }
   return reply;
 }
@@ -90,7 +99,7 @@ EtcdReply EtcdClient::transact(const EtcdCall& call) {
 nlohmann::json EtcdClient::post(std::string_view path, const nlohmann::json& request) {
   for (size_t tries = 1;; ++tries) {
     try {
-      return post_to(endpoints_.front(), path, request.dump());
+      return post_to(endpoints_.front(), path, dump_json(request));
     } catch (const Error&) {
       std::ranges::rotate(endpoints_, endpoints_.begin() + 1);
       if (tries == endpoints_.size()) throw;
@@ -129,7 +138,7 @@ nlohmann::json EtcdClient::post_to(const os::Endpoint& endpoint, std::string_vie
   await([&](auto done) { http::async_write(socket, request, done); });
   await([&](auto done) { http::async_read(socket, buffer, response, done); });
 
-  auto reply = nlohmann::json::parse(response.body(), nullptr, /*allow_exceptions=*/false);
+  auto reply = parse_json(response.body(), /*allow_exceptions=*/false);
   if (response.result() != http::status::ok || !reply.is_object()) {
     throw Error("etcd at {} answered {} with status {}: {:.200}", endpoint.text(), path,
                 response.result_int(), response.body());

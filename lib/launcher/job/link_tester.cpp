@@ -5,7 +5,7 @@
 
 #include "dtrain/common/error.hpp"
 #include "dtrain/launcher/os/network.hpp"
-#include "dtrain/launcher/rendezvous/link_test.hpp"
+#include "dtrain/launcher/rendezvous/rules.hpp"
 
 namespace dtrain::job {
 namespace {

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/job/service.hpp"
+#include "service.hpp"
 
 #include "dtrain/common/clock.hpp"
 #include "dtrain/launcher/os/endpoint.hpp"

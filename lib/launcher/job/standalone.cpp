@@ -8,20 +8,22 @@
 #include "dtrain/common/overloaded.hpp"
 #include "dtrain/common/random_hex.hpp"
 #include "dtrain/launcher/job/endings_file.hpp"
-#include "dtrain/launcher/job/service.hpp"
 #include "dtrain/launcher/os/background.hpp"
 #include "dtrain/launcher/os/host.hpp"
 #include "dtrain/launcher/os/log.hpp"
 #include "dtrain/launcher/os/network.hpp"
 #include "dtrain/launcher/os/processes.hpp"
 #include "dtrain/launcher/os/signals.hpp"
+#include "dtrain/launcher/rendezvous/coordinator_host.hpp"
+#include "service.hpp"
 
 namespace dtrain::job {
 namespace {
 
 using namespace rendezvous;
 
-/// Ties a rendezvous::Host that has no node of its own to the clock, the port and the file of endings.
+/// Ties a rendezvous::CoordinatorHost that has no node of its own to the clock, the port and the file of
+/// endings.
 class Standalone {
  public:
   Standalone(boost::asio::io_context& io, std::vector<boost::asio::ip::tcp::acceptor> acceptors)
@@ -56,7 +58,7 @@ class Standalone {
                             [this](ResetStore&) { service_.reset_store(); },
                             [this](WriteEnding& order) { disk_.run([order] { save_ending(order.ending); }); },
                             [](auto&) {}},  // The rest is for etcd.
-                 std::get<LinkAction>(action));
+                 std::get<NetworkAction>(action));
     }
     if (out_.wake == kNever) return timer_.cancel();
     timer_.set(out_.wake - monotonic_seconds(), [this] { advance(); });
@@ -64,7 +66,7 @@ class Standalone {
 
   boost::asio::io_context& io_;
   Outbox out_;
-  Host host_;
+  CoordinatorHost host_;
   Service service_;
   os::Timer timer_;
   os::Background disk_;

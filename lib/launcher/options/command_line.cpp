@@ -216,7 +216,7 @@ void CommandLine::require_program() const {
   }
 }
 
-std::vector<std::string> CommandLine::words() const {
+std::vector<std::string> CommandLine::words_with(const std::vector<std::string>& program) const {
   std::vector<std::string> words = accelerate_words_;
   for (const Flag& flag : launch_flags()) {
     if (!has(flag.name)) continue;
@@ -224,7 +224,7 @@ std::vector<std::string> CommandLine::words() const {
                                        : fmt::format("--{}={}", flag.name, text(flag.name)));
   }
   words.emplace_back("--");
-  words.insert(words.end(), program_.begin(), program_.end());
+  words.append_range(program);
   return words;
 }
 

@@ -84,8 +84,8 @@ fs::path prepare_engine(os::Environment& environment) {
   const auto wanted = engine_libtorch_version();
   if (!wanted || ::access(engine.c_str(), X_OK) != 0) {
     throw Error(
-        "a job file needs the training engine, and this dtrain has none at {}. Install the wheel, or "
-        "build with DTRAIN_ENGINE=ON. Python scripts do not need it.",
+        "a job file needs the training engine, and this dtrain has none at {}. Install dtrain again "
+        "with pip, beside torch 2.11 or newer. Python scripts do not need it.",
         engine.native());
   }
   Libraries libraries = trace(engine, environment);
@@ -101,7 +101,7 @@ fs::path prepare_engine(os::Environment& environment) {
   if (!libraries.problem.empty()) {
     throw Error(
         "the training engine was built for LibTorch {0}, and {1}. Install torch=={0} in this environment, or "
-        "rebuild dtrain against yours. Python scripts are not affected.",
+        "install dtrain again from source, which builds it for yours. Python scripts are not affected.",
         *wanted, libraries.problem);
   }
   name_python(environment);

@@ -7,7 +7,7 @@
 #include "dtrain/common/text.hpp"
 #include "dtrain/launcher/options/settings.hpp"
 #include "dtrain/launcher/os/log.hpp"
-#include "dtrain/launcher/rendezvous/roster.hpp"
+#include "dtrain/launcher/rendezvous/rules.hpp"
 
 namespace dtrain::options {
 namespace {

@@ -49,7 +49,7 @@ void refuse_unsupported(const os::Environment& environment) {
 std::string read_name(const CommandLine& line) {
   constexpr size_t kLongestName = 200;
   std::string name = line.text("name");
-  const bool is_utf8 = nlohmann::json::parse(dump_json(nlohmann::json(name))) == name;
+  const bool is_utf8 = parse_json(dump_json(nlohmann::json(name))) == name;
   if (line.has("name") && (name.empty() || name.size() > kLongestName || name.starts_with('-') || !is_utf8)) {
     throw line.error("name",
                      fmt::format("give 1 to {} bytes of UTF-8, with no dash at the start", kLongestName));

@@ -7,7 +7,7 @@
 #include "dtrain/launcher/options/settings.hpp"
 #include "dtrain/launcher/os/gpus.hpp"
 #include "dtrain/launcher/os/resources.hpp"
-#include "dtrain/launcher/rendezvous/roster.hpp"
+#include "dtrain/launcher/rendezvous/rules.hpp"
 
 namespace dtrain::options {
 namespace {
@@ -36,17 +36,12 @@ std::vector<Slot> read_slots(const CommandLine& line, const os::Environment& env
   const std::vector<os::Gpu> gpus = ask_driver ? os::visible_gpus() : std::vector<os::Gpu>();
   std::vector<Slot> slots(count_workers(line, gpus));
 
-  const auto listed = environment.find("CUDA_VISIBLE_DEVICES");
   const bool numbered = !gpus.empty() || line.has("virtual-local-rank");
-  const auto entries =
-      listed == environment.end() ? std::vector<std::string_view>() : split(listed->second, ',');
-  for (size_t index = 0; index < slots.size(); ++index) {
-    if (index < entries.size()) slots[index].gpu = trim(entries[index]);
-    if (listed == environment.end() && numbered) slots[index].gpu = std::to_string(index);
-  }
+  const std::vector<std::string> ids = os::gpu_ids(environment, numbered ? slots.size() : 0);
+  for (size_t index = 0; index < std::min(slots.size(), ids.size()); ++index) slots[index].gpu = ids[index];
   if (line.has("virtual-local-rank") && slots.back().gpu.empty()) {
     throw UsageError("--virtual-local-rank: CUDA_VISIBLE_DEVICES={} has fewer entries than the {}",
-                     listed->second, counted(slots.size(), "worker"));
+                     environment.at("CUDA_VISIBLE_DEVICES"), counted(slots.size(), "worker"));
   }
   if (const auto name = line.find("numa-binding")) {
     if (gpus.size() < slots.size()) {

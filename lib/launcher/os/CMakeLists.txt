@@ -4,9 +4,8 @@ dtrain_module(os
           private_listener.cpp processes.cpp resources.cpp screen.cpp signal_names.cpp signals.cpp socket_owner.cpp
           terminal.cpp timer.cpp watched_fd.cpp
   USES common
-  PUBLIC Boost::headers
+  PUBLIC asio
   PRIVATE ${CMAKE_DL_LIBS})
 dtrain_use_headers(dtrain_os PRIVATE spdlog::spdlog_header_only)
 # spdlog's thread-local objects would need glibc 2.18.
 set_source_files_properties(log.cpp PROPERTIES COMPILE_DEFINITIONS "SPDLOG_FMT_EXTERNAL;SPDLOG_NO_TLS")
-target_compile_definitions(dtrain_os PUBLIC BOOST_ASIO_SEPARATE_COMPILATION)

@@ -69,4 +69,14 @@ std::vector<Gpu> visible_gpus() {
   return gpus;
 }
 
+std::vector<std::string> gpu_ids(const Environment& environment, size_t count) {
+  std::vector<std::string> ids;
+  if (const auto listed = environment.find("CUDA_VISIBLE_DEVICES"); listed != environment.end()) {
+    for (const std::string_view entry : split(listed->second, ',')) ids.emplace_back(trim(entry));
+  } else {
+    while (ids.size() < count) ids.push_back(std::to_string(ids.size()));
+  }
+  return ids;
+}
+
 }  // namespace dtrain::os

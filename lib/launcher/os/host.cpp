@@ -56,7 +56,7 @@ std::string search_path(const Environment& environment) {
   return lookup(environment, "PATH").value_or("/usr/local/bin:/usr/bin:/bin");
 }
 
-Command::Command(std::vector<std::string> arguments, const Environment& environment)
+ExecArguments::ExecArguments(std::vector<std::string> arguments, const Environment& environment)
     : strings_(std::move(arguments)), first_variable_(strings_.size() + 1) {
   for (const auto& [name, value] : environment) strings_.push_back(fmt::format("{}={}", name, value));
   for (std::string& text : strings_) pointers_.push_back(text.data());
@@ -64,7 +64,7 @@ Command::Command(std::vector<std::string> arguments, const Environment& environm
   pointers_.push_back(nullptr);
 }
 
-void Command::execute(const std::string& program) const {
+void ExecArguments::execute(const std::string& program) const {
   ::execve(program.c_str(), pointers_.data(), &pointers_[first_variable_]);
 }
 

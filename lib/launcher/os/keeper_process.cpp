@@ -43,7 +43,7 @@ void close_inherited(int socket, std::span<const Launch> launches) {
 }
 
 /// Runs between vfork and exec, so it makes system calls only. Returns if one fails.
-void become(const Launch& launch, const Command& command, pid_t keeper) {
+void become(const Launch& launch, const ExecArguments& command, pid_t keeper) {
   ::setsid();
   if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || ::getppid() != keeper) return;
   if (launch.input && ::dup2(launch.input.get(), STDIN_FILENO) < 0) return;
@@ -61,7 +61,7 @@ void become(const Launch& launch, const Command& command, pid_t keeper) {
 }
 
 ChildEvent spawn(const Launch& launch) {
-  const Command command(launch.arguments, launch.environment);
+  const ExecArguments command(launch.arguments, launch.environment);
   const pid_t keeper = ::getpid();
 
   std::array<int, 2> failure{};  // Carries errno back; exec closes it.

@@ -1,7 +1,6 @@
 #include "dtrain/launcher/os/screen.hpp"
 
 #include <poll.h>
-#include <sys/ioctl.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 
 #include "dtrain/common/clock.hpp"
 #include "dtrain/common/files.hpp"
+#include "dtrain/launcher/os/terminal.hpp"
 
 namespace dtrain::os {
 namespace {
@@ -18,13 +18,10 @@ constexpr std::string_view kEnter = "\x1b[?1049h\x1b[?25l\x1b[?7l";
 constexpr std::string_view kLeave = "\x1b[?7h\x1b[?25h\x1b[?1049l";
 
 void paint(const Screen::Draw& draw) {
-  winsize size{};
-  if (::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_row == 0 || size.ws_col == 0) {
-    size = {.ws_row = 24, .ws_col = 80};
-  }
-  const std::vector<std::string> lines = draw(size.ws_row, size.ws_col);
+  const auto [rows, columns] = window_size(STDOUT_FILENO);
+  const std::vector<std::string> lines = draw(rows, columns);
   std::string text = "\x1b[H";
-  for (size_t row = 0; row < size.ws_row; ++row) {
+  for (size_t row = 0; row < rows; ++row) {
     text.append(row > 0 ? "\r\n" : "").append("\x1b[K").append(row < lines.size() ? lines[row] : "");
   }
   write_all(STDOUT_FILENO, text);

@@ -20,9 +20,9 @@ bool lead_to_same_place(int first, int second) {
 
 }  // namespace
 
-Outlet::Outlet(boost::asio::io_context& io, int fd) : fd_(fd), is_terminal_(::isatty(fd) != 0), writer_(io) {}
+Sink::Sink(boost::asio::io_context& io, int fd) : fd_(fd), is_terminal_(::isatty(fd) != 0), writer_(io) {}
 
-void Outlet::write(const void* author, std::string text) {
+void Sink::write(const void* author, std::string text) {
   if (text.empty()) return;
   const bool continues = open_author_ == author;
   // On a terminal, several ranks' progress bars take turns on one line rather than scroll.
@@ -39,7 +39,7 @@ void Outlet::write(const void* author, std::string text) {
   writer_.run([fd = fd_, text = std::move(text)] { write_all(fd, text); }, size);
 }
 
-void Outlet::retire(const void* author) {
+void Sink::retire(const void* author) {
   if (open_author_ == author) open_author_ = this;
 }
 

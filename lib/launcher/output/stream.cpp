@@ -42,20 +42,20 @@ Stream::Stream(boost::asio::io_context& io, UniqueFd source)
     : source_(io, std::move(source)), quiet_timer_(io) {}
 
 Stream::~Stream() {
-  if (route_.outlet != nullptr) route_.outlet->retire(this);
+  if (destinations_.sink != nullptr) destinations_.sink->retire(this);
 }
 
-void Stream::set_route(Route route) {
+void Stream::set_destinations(Destinations destinations) {
   flush();
   tail_.clear();
-  route_ = std::move(route);
+  destinations_ = std::move(destinations);
   if (!std::exchange(reading_, true)) read_later();
 }
 
 void Stream::read_later() {
   if (!source_.is_open()) return;
   for (os::Background* destination :
-       {route_.outlet != nullptr ? &route_.outlet->writer() : nullptr, route_.disk}) {
+       {destinations_.sink != nullptr ? &destinations_.sink->writer() : nullptr, destinations_.disk}) {
     if (destination != nullptr && destination->backed_up()) {
       destination->then(lifetime_.guard([this] { read_later(); }));
       return;
@@ -81,9 +81,9 @@ bool Stream::read_once() {
   bytes_read_ += count;
   store(bytes);
   remember(*bytes);
-  if (route_.outlet != nullptr) {
+  if (destinations_.sink != nullptr) {
     assemble(*bytes);
-  } else if (route_.debugger_outlet != nullptr) {
+  } else if (destinations_.debugger_sink != nullptr) {
     reveal_debugger();
   }
   return true;
@@ -101,9 +101,9 @@ UniqueFd Stream::finish() {
 }
 
 void Stream::store(const std::shared_ptr<const std::string>& bytes) {
-  if (!route_.exact && !route_.kept) return;
-  route_.disk->run(
-      [bytes, exact = route_.exact, kept = route_.kept, thinner = thinner_] {
+  if (!destinations_.exact && !destinations_.kept) return;
+  destinations_.disk->run(
+      [bytes, exact = destinations_.exact, kept = destinations_.kept, thinner = thinner_] {
         if (exact) exact->append(*bytes);
         if (kept) kept->append(thinner->feed(*bytes, monotonic_seconds()));
       },
@@ -126,7 +126,7 @@ std::string Stream::tail() const {
 
 void Stream::reveal_debugger() {
   if (!tail_.ends_with("(Pdb) ") && !tail_.ends_with("ipdb> ")) return;
-  route_.outlet = route_.debugger_outlet;
+  destinations_.sink = destinations_.debugger_sink;
   // From the line that says where it has stopped, if there is one.
   assemble(std::string_view(tail_).substr(std::min(tail_.rfind("\n> "), tail_.rfind('\n')) + 1));
 }
@@ -139,9 +139,9 @@ void Stream::assemble(std::string_view bytes) {
   }
   unfinished_.append(bytes);
   if (unfinished_.empty()) return;
-  if (unfinished_.size() > kLongestHeldLine || route_.outlet->line_is_open_for(this)) {
+  if (unfinished_.size() > kLongestHeldLine || destinations_.sink->line_is_open_for(this)) {
     show(std::exchange(unfinished_, {}));
-  } else if (!quiet_timer_.pending() && (route_.interactive || bytes.contains('\r'))) {
+  } else if (!quiet_timer_.pending() && (destinations_.interactive || bytes.contains('\r'))) {
     quiet_timer_.set(kQuietSeconds, [this] {
       drain();  // The quiet may be ours, if a destination held us back.
       if (!quiet_timer_.pending()) show(std::exchange(unfinished_, {}));
@@ -150,11 +150,12 @@ void Stream::assemble(std::string_view bytes) {
 }
 
 void Stream::show(std::string text) {
-  if (route_.intercept) route_.intercept(text);
+  if (destinations_.intercept) destinations_.intercept(text);
   if (text.empty()) return;
-  if (route_.filtered) filter(text);
-  if (!route_.prefix.empty()) text = with_prefix(text, route_.prefix, !route_.outlet->line_is_open_for(this));
-  route_.outlet->write(this, std::move(text));
+  if (destinations_.filtered) filter(text);
+  if (!destinations_.prefix.empty())
+    text = with_prefix(text, destinations_.prefix, !destinations_.sink->line_is_open_for(this));
+  destinations_.sink->write(this, std::move(text));
 }
 
 void Stream::filter(std::string_view lines) {
@@ -162,23 +163,26 @@ void Stream::filter(std::string_view lines) {
   if (lines.ends_with('\n')) lines.remove_suffix(1);
   for (const std::string_view line : split(lines, '\n')) {
     const auto occurs = [&](const std::string& wanted) { return line.contains(wanted); };
-    if (std::ranges::any_of(route_.filters, occurs)) matches.append(route_.prefix).append(line) += '\n';
+    if (std::ranges::any_of(destinations_.filters, occurs))
+      matches.append(destinations_.prefix).append(line) += '\n';
   }
   const size_t size = matches.size();
   if (size > 0) {
-    route_.disk->run([file = route_.filtered, matches = std::move(matches)] { file->append(matches); }, size);
+    destinations_.disk->run(
+        [file = destinations_.filtered, matches = std::move(matches)] { file->append(matches); }, size);
   }
 }
 
 void Stream::flush() {
   quiet_timer_.cancel();
   if (!unfinished_.empty()) show(std::exchange(unfinished_, {}));
-  if (!route_.kept || tail_.empty() || tail_.ends_with('\n')) return;
-  route_.disk->run([kept = route_.kept, thinner = thinner_] { kept->append(thinner->finish()); });
+  if (!destinations_.kept || tail_.empty() || tail_.ends_with('\n')) return;
+  destinations_.disk->run(
+      [kept = destinations_.kept, thinner = thinner_] { kept->append(thinner->finish()); });
 }
 
 void Stream::match_window_size() {
-  if (route_.outlet != nullptr) os::copy_window_size(route_.outlet->fd(), source_.get());
+  if (destinations_.sink != nullptr) os::copy_window_size(destinations_.sink->fd(), source_.get());
 }
 
 }  // namespace dtrain::output

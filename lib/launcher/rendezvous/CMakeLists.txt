@@ -1,5 +1,5 @@
 dtrain_module(rendezvous
-  SOURCES command.cpp coordinator.cpp coordinator_admission.cpp coordinator_attempts.cpp election.cpp host.cpp
-          link.cpp link_search.cpp link_test.cpp live_attempt.cpp messages.cpp node.cpp node_decisions.cpp
-          roster.cpp speed_watch.cpp
+  SOURCES command_digest.cpp coordinator.cpp coordinator_admission.cpp coordinator_attempts.cpp coordinator_host.cpp
+          coordinator_link.cpp coordinator_link_search.cpp election.cpp link_test.cpp live_attempt.cpp messages.cpp
+          node.cpp node_decisions.cpp roster.cpp straggler_detector.cpp
   USES diagnosis)

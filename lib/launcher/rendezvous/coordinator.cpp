@@ -7,6 +7,7 @@
 
 #include "dtrain/common/overloaded.hpp"
 #include "dtrain/common/phrases.hpp"
+#include "live_attempt.hpp"
 
 namespace dtrain::rendezvous {
 namespace {
@@ -22,11 +23,13 @@ constexpr double kReconnectSeconds = 1;
 
 Coordinator::Coordinator(Setup setup, double now)
     : setup_(std::move(setup)),
-      born_(now),
+      created_at_(now),
       job_{.launch = setup_.id, .term = setup_.term, .address = setup_.address} {}
 
+Coordinator::~Coordinator() = default;
+
 void Coordinator::receive(const NodeId& from, Up message, double now) {
-  turn_.now = now;
+  out_.now = now;
   if (const auto* rival = std::get_if<Announce>(&message)) {
     const bool can_move = setup_.names_successor || !setup_.address.empty();
     if (can_move && rival->job_id == rules_.job_id && rival->term > setup_.term) {
@@ -43,7 +46,7 @@ void Coordinator::receive(const NodeId& from, Up message, double now) {
     if (LinkTest* test = attempt_ ? attempt_->link_test() : nullptr) test->receive(from, answer);
   };
   const auto to_speed_watch = [&](auto& news) {
-    if (attempt_) attempt_->tell_speed_watch(from, std::move(news));
+    if (attempt_) attempt_->tell_straggler_detector(from, std::move(news));
   };
   std::visit(Overloaded{
                  [&](Join& join) {
@@ -73,7 +76,7 @@ void Coordinator::receive(const NodeId& from, Up message, double now) {
                    if (attempt_) {
                      attempt_->query(from, query);
                    } else {
-                     turn_.send({from}, Answer{query.id});
+                     out_.send({from}, Answer{query.id});
                    }
                  },
                  [&](PortOpen& port) { to_link_test(port); },
@@ -87,7 +90,7 @@ void Coordinator::on_ready(NodeRecord& node, Ready ready) {
   if (attempt_ && attempt_->has(node.id())) return;  // It crossed the node's Start.
   if (!attempt_ && !finished_ && ready.last_attempt && ready.last_attempt->attempt >= concluded()) {
     history_.push_back(std::move(*ready.last_attempt));
-    turn_.send(roster_.ids(), Ended{history_.back()});
+    out_.send(roster_.ids(), Ended{history_.back()});
   }
   if (!ready.unhealthy.empty() && node.unhealthy.empty() && !rules_.fixed_ranks) {
     notify(fmt::format("{} is set aside: its health check {}", node.join.host, ready.unhealthy));
@@ -103,7 +106,7 @@ void Coordinator::on_leave(NodeRecord& node, const Leave& leave) {
   node.dismissal = {report::Outcome::kStopped, 128 + leave.signal};
   if (attempt_) attempt_->note_leave(node.id(), leave);
   if (!departure_ && holds_up(node.id())) {
-    departure_ = {leave, fmt::format("{} was told to stop", node.join.host), turn_.now};
+    departure_ = {leave, fmt::format("{} was told to stop", node.join.host), out_.now};
   }
 }
 
@@ -115,9 +118,9 @@ void Coordinator::fell_silent(const NodeId& id, double now) {
   if (attempt_ && attempt_->needs(id) && !attempt_->stopping() && !(restarts_left() && enough_nodes())) {
     std::vector<NodeId> others = roster_.ids();
     std::erase(others, id);
-    turn_.send(std::move(others),
-               Notice{fmt::format("{} is not answering. The workers keep running; it has {} to return.",
-                                  node->join.host, duration_text(rules_.join_timeout))});
+    out_.send(std::move(others),
+              Notice{fmt::format("{} is not answering. The workers keep running; it has {} to return.",
+                                 node->join.host, duration_text(rules_.join_timeout))});
   }
 }
 
@@ -132,19 +135,19 @@ void Coordinator::disconnected(const NodeId& id, double now) {
   if (restarts_left()) last_loss_ = now;
 }
 
-int Coordinator::audience() const {
+int Coordinator::peers_heard() const {
   return roster_.count([this](auto& node) { return node.reachable() && node.id() != setup_.host_node; });
 }
 
 std::vector<Delivery> Coordinator::advance(double now) {
-  turn_.now = now;
-  turn_.wake = kNever;
-  if (!finished_ && turn_.reached(next_decision_)) {
+  out_.now = now;
+  out_.wake = kNever;
+  if (!finished_ && out_.reached(next_decision_)) {
     next_decision_ =
         now + kDecisionSecondsPerNode * static_cast<double>(std::max<size_t>(roster_.size(), 1) - 1);
     decide();
   }
-  return std::exchange(turn_.deliveries, {});
+  return std::exchange(out_.deliveries, {});
 }
 
 void Coordinator::decide() {
@@ -152,7 +155,7 @@ void Coordinator::decide() {
   drop_absent_nodes();
   if (outnumbered()) {
     yielded_ = true;
-    return step_down("", turn_.now);
+    return step_down("", out_.now);
   }
   if (attempt_) supervise();
   if (!finished_ && attempt_ && attempt_->over()) conclude();
@@ -180,9 +183,9 @@ void Coordinator::drop_absent_nodes() {
 }
 
 bool Coordinator::must_give_up_on(const NodeRecord& node) {
-  if (node.closed_since) return node.leave || turn_.reached(*node.closed_since + kReconnectSeconds);
+  if (node.closed_since) return node.leave || out_.reached(*node.closed_since + kReconnectSeconds);
   // Once a worker has failed, the attempt is lost whether or not the node returns.
-  return attempt_->stopping() || turn_.reached(*node.silent_since + rules_.join_timeout);
+  return attempt_->stopping() || out_.reached(*node.silent_since + rules_.join_timeout);
 }
 
 void Coordinator::evict(NodeRecord& node) {
@@ -215,19 +218,19 @@ void Coordinator::dismiss_nodes() {
     const NodeId id = node->id();
     Verdict verdict = *node->dismissal;
     if (verdict.reason.empty() && others_stay) verdict.reason = "this node has left the job";
-    turn_.send({id}, std::move(verdict));
+    out_.send({id}, std::move(verdict));
     if (attempt_) attempt_->lose(*node, "it left");
     host_left = host_left || id == setup_.host_node;
     roster_.remove(id);
   }
   if (!host_left) return;
   publish();
-  turn_.send(roster_.ids(), Handover{.in_order = true});
+  out_.send(roster_.ids(), Handover{.in_order = true});
   finished_ = true;
 }
 
 /// Whether the nodes that it cannot reach are enough for the job, and those that it can are not. It may be
-/// the one that is cut off, and its seat keeps them from going on.
+/// the one that is cut off, and its lock keeps them from going on.
 bool Coordinator::outnumbered() {
   if (!setup_.may_yield || job_.attempts == 0 || !job_.can_go_on(rules_) || enough_nodes() || !regrouped()) {
     return false;
@@ -253,20 +256,22 @@ void Coordinator::name_successors(Update& update) {
   // Two nodes must never both take themselves for the successor. So one keeps that part until it has gone, or
   // has been silent for longer than its lease, without which it does not take over. One whose port is unfit
   // could not have led the others anyway.
-  const NodeRecord* heir = roster_.find(heir_);
-  if (heir == nullptr || !heir->reachable() || heir->port_unfit) heir = line.empty() ? nullptr : line.front();
-  heir_ = heir != nullptr ? heir->id() : "";
+  const NodeRecord* successor = roster_.find(successor_);
+  if (successor == nullptr || !successor->reachable() || successor->port_unfit)
+    successor = line.empty() ? nullptr : line.front();
+  successor_ = successor != nullptr ? successor->id() : "";
   // A job that must wait for a replacement waits at its endpoint, where that will look.
   if (!enough) return;
-  update.successor = heir->join.address;
+  update.successor = successor->join.address;
   for (const NodeRecord* node : line) {
-    if (node != heir && !node->join.address.empty()) update.next_in_line.push_back(node->join.address);
+    if (node != successor && !node->join.address.empty()) update.next_in_line.push_back(node->join.address);
   }
 }
 
 void Coordinator::reject_successor(const std::string& address) {
-  NodeRecord* heir = roster_.find(heir_);
-  if (heir != nullptr && heir->join.address == address && !heir->join.listens) heir->port_unfit = true;
+  NodeRecord* successor = roster_.find(successor_);
+  if (successor != nullptr && successor->join.address == address && !successor->join.listens)
+    successor->port_unfit = true;
 }
 
 void Coordinator::publish() {
@@ -278,16 +283,16 @@ void Coordinator::publish() {
   if (update == published_) return;
   published_ = update;
   update.job.seconds = job_seconds();
-  turn_.send(roster_.ids(), std::move(update));
+  out_.send(roster_.ids(), std::move(update));
 }
 
 void Coordinator::step_down(const std::string& address, double now) {
-  turn_.now = now;
+  out_.now = now;
   if (std::exchange(finished_, true)) return;
   Handover handover{.address = address};
   if (attempt_) {
     // Having lost every other node, it has more likely been cut off itself.
-    if (audience() > 0) handover.cause = report::diagnose(attempt_->evidence()).root_cause;
+    if (peers_heard() > 0) handover.cause = report::diagnose(attempt_->evidence()).root_cause;
     const bool whole = roster_.count([this](auto& node) {
       return attempt_->has(node.id()) && node.reachable();
     }) == job_.nodes;
@@ -295,13 +300,13 @@ void Coordinator::step_down(const std::string& address, double now) {
   }
   setup_.names_successor = false;
   publish();
-  turn_.send(roster_.ids(), std::move(handover));
+  out_.send(roster_.ids(), std::move(handover));
 }
 
 void Coordinator::finish(Verdict verdict) {
   finished_ = true;
   setup_.endings.push_back({job_.launch, rules_.job_id, setup_.term, job_.attempts, std::move(verdict)});
-  turn_.send(roster_.ids(), setup_.endings.back());
+  out_.send(roster_.ids(), setup_.endings.back());
 }
 
 }  // namespace dtrain::rendezvous

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "dtrain/launcher/rendezvous/coordinator.hpp"
+#include "live_attempt.hpp"
 
 namespace dtrain::rendezvous {
 namespace {
@@ -24,13 +25,13 @@ std::string replaced_by(const std::string& host, const std::string& difference) 
 void Coordinator::admit(Join join) {
   const NodeId id = join.node;
   // Before all else: a launch that has ended is never taken on again.
-  if (const Ending* ended = find_ending(setup_.endings, join.job.launch)) return turn_.send({id}, *ended);
+  if (const Ending* ended = find_ending(setup_.endings, join.job.launch)) return out_.send({id}, *ended);
   // `dtrain store` may have seen every launcher of its job die. One that knows no launch then begins the
   // next.
   const auto may_live = [](const NodeRecord& node) { return !node.closed_since; };
   if (job_.attempts > 0 && join.job.launch.empty() && !roster_.any(may_live)) finished_ = true;
   // A stranger to a finished job is likely the next job's, and must not take this one's verdict.
-  if (finished_) return turn_.send({id}, Handover{});
+  if (finished_) return out_.send({id}, Handover{});
 
   const bool first = roster_.size() == 0 && job_.attempts == 0;
   std::string objection = roster_.objection(first ? join.rules : rules_, join);
@@ -38,25 +39,25 @@ void Coordinator::admit(Join join) {
     objection = "it belongs to another job, of one node. Use --standalone, or another port.";
   }
   if (objection.empty() && job_.attempts > 0 && !join.obstacle.empty()) {
-    return turn_.send({id}, Verdict{report::Outcome::kFailed, kStartFailedExitCode, join.obstacle});
+    return out_.send({id}, Verdict{report::Outcome::kFailed, kStartFailedExitCode, join.obstacle});
   }
   // First the launch, since a launcher that is left from an earlier one also has a duplicate rank.
   if (first || join.rules.job_id == rules_.job_id) {
     if (std::string other_launch = launch_objection(join); !other_launch.empty()) objection = other_launch;
   }
-  if (!objection.empty()) return turn_.send({id}, Refused{std::move(objection)});
+  if (!objection.empty()) return out_.send({id}, Refused{std::move(objection)});
 
   if (first) {
     rules_ = join.rules;
-    job_started_ = turn_.now;
-    gathering_ = {.since = turn_.now, .next_notice = turn_.now + kFirstNoticeSeconds};
+    job_started_ = out_.now;
+    node_wait_ = {.since = out_.now, .next_notice = out_.now + kFirstNoticeSeconds};
   }
   if (id == setup_.host_node) job_.host_command = join.command;
   adopt(join.job);
   if (const NodeRecord* rival = roster_.rival_of(join); rival != nullptr && !rival->dismissal) {
     const NodeId replaced = rival->id();
     if (attempt_) attempt_->lose(*rival, "it stopped answering, and another launcher took its node rank");
-    turn_.send({replaced}, Refused{fmt::format("{} has taken over this node's rank", join.host)});
+    out_.send({replaced}, Refused{fmt::format("{} has taken over this node's rank", join.host)});
     roster_.remove(replaced);
   }
   NodeRecord& node = roster_.add(std::move(join));
@@ -113,16 +114,16 @@ void Coordinator::adopt(const JobState& state) {
     if (state.attempts > job_.attempts) {
       for (auto& [id, node] : roster_) node.last_rank.reset();
     }
-    const Command host_command = std::move(job_.host_command);
+    const CommandDigest host_command = std::move(job_.host_command);
     job_ = state;
     job_.host_command = host_command;
     job_.term = setup_.term;
     job_.address = setup_.address;
     job_.seconds = 0;
-    job_started_ = turn_.now - state.seconds;
+    job_started_ = out_.now - state.seconds;
   }
   if (!first) return;
-  gathering_.since = turn_.now;
+  node_wait_.since = out_.now;
   for (auto& [id, node] : roster_) inherit_strikes(job_, node, roster_, job_seconds());
   if (setup_.recorded.launch == job_.launch) adopt(setup_.recorded);
 }
@@ -132,10 +133,10 @@ void Coordinator::welcome(NodeRecord& node) {
   const bool member = attempt_ && attempt_->has(node.id());
   node.silent_since = node.closed_since = std::nullopt;
   node.activity = node.join.busy && !member ? NodeRecord::Activity::kBusy : NodeRecord::Activity::kPreparing;
-  for (const report::Attempt& attempt : history_) turn_.send({node.id()}, Ended{attempt});
+  for (const report::Attempt& attempt : history_) out_.send({node.id()}, Ended{attempt});
   if (finished_) {
     const Ending* ended = find_ending(setup_.endings, job_.launch);
-    return turn_.send({node.id()}, ended != nullptr ? Down(*ended) : Handover{});
+    return out_.send({node.id()}, ended != nullptr ? Down(*ended) : Handover{});
   }
   if (member) {
     send_welcome(node, Standing::kMember);
@@ -148,15 +149,15 @@ void Coordinator::welcome(NodeRecord& node) {
   if (job_.attempts > 0 && node.suspect()) {
     notify(fmt::format("{} is set aside: {}", node.join.host, node.suspicion));
   }
-  if (attempt_ && attempt_->full()) turn_.send({node.id()}, Notice{kSpareNotice});
+  if (attempt_ && attempt_->full()) out_.send({node.id()}, Notice{kSpareNotice});
 }
 
 void Coordinator::send_welcome(const NodeRecord& node, Welcome::Standing standing) {
   Update update = published_;
   update.job = job_;
   update.job.seconds = job_seconds();
-  turn_.send({node.id()}, Welcome{standing, rules_, std::move(update), concluded(), setup_.id,
-                                  setup_.host_node.empty(), node.join.address});
+  out_.send({node.id()}, Welcome{standing, rules_, std::move(update), concluded(), setup_.id,
+                                 setup_.host_node.empty(), node.join.address});
 }
 
 void Coordinator::fix_command(const std::vector<const NodeRecord*>& founders) {

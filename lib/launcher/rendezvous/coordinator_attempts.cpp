@@ -9,6 +9,7 @@
 #include "dtrain/common/phrases.hpp"
 #include "dtrain/launcher/rendezvous/coordinator.hpp"
 #include "dtrain/launcher/report/diagnosis/wording.hpp"
+#include "live_attempt.hpp"
 
 namespace dtrain::rendezvous {
 namespace {
@@ -46,7 +47,7 @@ void Coordinator::gather() {
   if (!job_.can_go_on(rules_)) {
     // If none of its members has come, it may well be running still, under a coordinator that has lost etcd.
     const bool is_over = setup_.predecessor_gone || roster_.any(&NodeRecord::was_member);
-    if (!regrouped() || (!is_over && !turn_.reached(gathering_.since + rules_.join_timeout))) return;
+    if (!regrouped() || (!is_over && !out_.reached(node_wait_.since + rules_.join_timeout))) return;
     return finish(job_.sequel == Sequel::kEnd
                       ? job_.verdict
                       : Verdict{Outcome::kFailed, kNodeLostExitCode, "the job lost its coordinator"});
@@ -69,53 +70,53 @@ void Coordinator::gather() {
 bool Coordinator::regrouped() {
   if (has_started_ || job_.attempts == 0) return true;
   return roster_.count(&NodeRecord::was_member) >= members_expected() ||
-         turn_.reached(gathering_.since + rules_.silence);
+         out_.reached(node_wait_.since + rules_.silence);
 }
 
 bool Coordinator::may_start(size_t ready) {
   if (std::cmp_less(ready, rules_.min_nodes)) {
-    gathering_.enough_since.reset();
+    node_wait_.enough_since.reset();
     return false;
   }
-  if (!gathering_.enough_since) gathering_.enough_since = turn_.now;
+  if (!node_wait_.enough_since) node_wait_.enough_since = out_.now;
   // A node that is still clearing up or checking its health is worth the wait, up to a point.
   const bool full = std::cmp_equal(ready, rules_.max_nodes);
   const auto awaited = [&](const NodeRecord& node) {
     if (!node.reachable() || node.ready()) return false;
     return node.activity == Activity::kBusy || (!node.dismissal && (!full || node.last_rank));
   };
-  if (roster_.any(awaited) && !turn_.reached(*gathering_.enough_since + rules_.join_timeout)) {
+  if (roster_.any(awaited) && !out_.reached(*node_wait_.enough_since + rules_.join_timeout)) {
     return false;
   }
-  if (has_started_) return turn_.reached(gathering_.not_before);
+  if (has_started_) return out_.reached(node_wait_.not_before);
 
   // All the nodes that the job can take, none of which has run it, are a new launch wherever an old one is.
   const bool new_launch = job_.attempts == 0 && roster_.count(&NodeRecord::ready) >= rules_.max_nodes;
-  if (setup_.may_be_redundant && !new_launch && !turn_.reached(born_ + kRivalSeconds)) return false;
+  if (setup_.may_be_redundant && !new_launch && !out_.reached(created_at_ + kRivalSeconds)) return false;
   if (job_.attempts > 0) return regrouped();
   // The nodes of the launch that etcd holds may all be dead. If one lives, it notices its loss and comes.
-  if (setup_.recorded.attempts > 0 && !turn_.reached(born_ + kRivalSeconds)) return false;
-  return new_launch || turn_.reached(*gathering_.enough_since + rules_.last_call);
+  if (setup_.recorded.attempts > 0 && !out_.reached(created_at_ + kRivalSeconds)) return false;
+  return new_launch || out_.reached(*node_wait_.enough_since + rules_.last_call);
 }
 
 void Coordinator::wait_for_nodes() {
   const double patience = job_.attempts > 0 ? rules_.replacement_timeout : rules_.join_timeout;
-  if (!gathering_.enough_since && turn_.reached(gathering_.since + patience)) {
+  if (!node_wait_.enough_since && out_.reached(node_wait_.since + patience)) {
     const auto& cause = history_.empty() ? std::nullopt : history_.back().diagnosis.root_cause;
     return finish(
         {.exit_code = cause ? cause->exit_code : 1,
          .reason = fmt::format("gave up after {}: {}", duration_text(patience), roster_.attendance(rules_))});
   }
   const bool in_last_call = job_.attempts == 0 && std::cmp_less(roster_.size(), rules_.max_nodes);
-  if ((enough_nodes() && !in_last_call) || !turn_.reached(gathering_.next_notice)) return;
-  if (std::string attendance = roster_.attendance(rules_); attendance != gathering_.attendance) {
-    gathering_.attendance = std::move(attendance);
-    gathering_.next_notice = turn_.now + kNoticeIntervalSeconds;
+  if ((enough_nodes() && !in_last_call) || !out_.reached(node_wait_.next_notice)) return;
+  if (std::string attendance = roster_.attendance(rules_); attendance != node_wait_.attendance) {
+    node_wait_.attendance = std::move(attendance);
+    node_wait_.next_notice = out_.now + kNoticeIntervalSeconds;
     const double until =
-        gathering_.enough_since ? *gathering_.enough_since + rules_.last_call : gathering_.since + patience;
-    if (until - turn_.now < 0.1) return;
-    notify(fmt::format("waiting up to {} for nodes: {}", duration_text(until - turn_.now),
-                       gathering_.attendance));
+        node_wait_.enough_since ? *node_wait_.enough_since + rules_.last_call : node_wait_.since + patience;
+    if (until - out_.now < 0.1) return;
+    notify(fmt::format("waiting up to {} for nodes: {}", duration_text(until - out_.now),
+                       node_wait_.attendance));
   }
 }
 
@@ -135,7 +136,7 @@ void Coordinator::start(const std::vector<const NodeRecord*>& nodes, const JobSt
   has_started_ = true;
   last_loss_ = -kNever;
   publish();
-  attempt_.emplace(turn_, rules_, next, nodes, setup_.host_node);
+  attempt_ = std::make_unique<LiveAttempt>(out_, rules_, next, nodes, setup_.host_node);
 
   std::vector<NodeId> spares;
   for (auto& [id, node] : roster_) {
@@ -147,7 +148,7 @@ void Coordinator::start(const std::vector<const NodeRecord*>& nodes, const JobSt
     }
     node.last_rank.reset();
   }
-  if (!spares.empty()) turn_.send(std::move(spares), Notice{kSpareNotice});
+  if (!spares.empty()) out_.send(std::move(spares), Notice{kSpareNotice});
   for (int rank = 0; const NodeRecord* node : nodes) {
     if (rules_.fixed_ranks) commands_by_rank_[rank] = node->join.command;
     roster_.find(node->id())->last_rank = rank++;
@@ -164,7 +165,7 @@ void Coordinator::supervise() {
     const auto stays = [this](const NodeRecord& node) { return attempt_->needs(node.id()) && !node.leave; };
     const bool others_follow = departure_ && departure_->leave.in_step && roster_.any(stays);
     stop_reason_ = StopReason::kLeave;
-    if (others_follow && !turn_.reached(departure_->time + kStepSignalSeconds)) return judge(std::nullopt);
+    if (others_follow && !out_.reached(departure_->time + kStepSignalSeconds)) return judge(std::nullopt);
     const std::string note = departure_ ? departure_->note : "";
     stop({.reason = stop_request_ ? "the job was told to stop" : note,
           .cause = report::diagnose(attempt_->evidence()).root_cause,
@@ -189,7 +190,7 @@ void Coordinator::supervise() {
 void Coordinator::stop(Stop stop) {
   stop_note_ = stop.note;
   judge(stop.cause);
-  if (in_doubt_ && job_.sequel != Sequel::kEnd) return step_down("", turn_.now);
+  if (in_doubt_ && job_.sequel != Sequel::kEnd) return step_down("", out_.now);
   // The nodes learn what is to follow before they stop, since this launcher may not live until they have.
   publish();
   stop.may_go_on = job_.sequel != Sequel::kEnd;
@@ -218,8 +219,8 @@ const NodeRecord* Coordinator::newcomer() {
     newcomer_since_.reset();
     return nullptr;
   }
-  if (!newcomer_since_) newcomer_since_ = turn_.now;
-  return turn_.reached(*newcomer_since_ + kNewcomerSeconds) ? &waiting->second : nullptr;
+  if (!newcomer_since_) newcomer_since_ = out_.now;
+  return out_.reached(*newcomer_since_ + kNewcomerSeconds) ? &waiting->second : nullptr;
 }
 
 void Coordinator::conclude() {
@@ -257,7 +258,7 @@ void Coordinator::conclude() {
     if (std::exchange(job_.sequel, Sequel::kPaid) == Sequel::kRestart) ++job_.restarts;
     publish();
   }
-  turn_.send(roster_.ids(), Ended{record, /*say_ready=*/goes_on});
+  out_.send(roster_.ids(), Ended{record, /*say_ready=*/goes_on});
   history_.push_back(std::move(record));
   if (history_.size() > kHistoryAttempts) history_.pop_front();
   if (!goes_on) return finish(job_.verdict);
@@ -266,7 +267,7 @@ void Coordinator::conclude() {
       fruitless_attempts_ < 2
           ? 0
           : std::min(rules_.max_backoff, std::ldexp(kFirstBackoffSeconds, fruitless_attempts_ - 2));
-  gathering_ = {.since = turn_.now, .not_before = turn_.now + backoff, .next_notice = turn_.now};
+  node_wait_ = {.since = out_.now, .not_before = out_.now + backoff, .next_notice = out_.now};
   if (backoff >= 1) {
     notify(fmt::format("{} attempts in a row failed before making progress; waiting {}", fruitless_attempts_,
                        duration_text(backoff)));
@@ -275,6 +276,10 @@ void Coordinator::conclude() {
 
 /// Decides the sequel of the live attempt: once as it is stopped, and again with all its evidence. It spends
 /// nothing. An end, once the nodes have been told of it, stays an end, since some may already have exited.
+/// Settles what follows the attempt that has just ended: the job's end, a restart that is paid for, or a free
+/// one.
+///
+/// Nodes that were told of an end may have acted on it, so it stands; only its verdict is still open.
 void Coordinator::judge(const std::optional<report::Cause>& cause) {
   const bool told_end = job_.sequel == Sequel::kEnd;
   const auto end = [this](Outcome outcome, int exit_code) {
@@ -297,6 +302,8 @@ void Coordinator::judge(const std::optional<report::Cause>& cause) {
   } else if (failed && (told_end || !restarts_left() || (cause && cause->permanent))) {
     return end(Outcome::kFailed, cause ? cause->exit_code : 1);
   }
+  // A node's leaving is free while enough remain. Otherwise the job pays a restart to wait for a replacement,
+  // if one is to be expected: a scheduler brings back what it preempts, and an elastic job takes newcomers.
   if (departure_ && (told_end || !enough_nodes())) {
     const bool replaceable = departure_->leave.preempted || rules_.min_nodes < rules_.max_nodes;
     if (told_end || !replaceable || !restarts_left() || usable_nodes() == 0) {

@@ -57,17 +57,17 @@ void Election::stand(const std::string& address, const Callback& done) {
   candidacy_ = fmt::format("{} {} {}", address, ++candidacies_, nonce_);
   term_ = 0;
   at_election_ = view_;
-  take_seat(done);
+  take_lock(done);
 }
 
-void Election::take_seat(const Callback& done) {
-  write({{kSeat, view_.seat}, {kLedger, view_.ledger}, {kEnded, view_.ended}}, {{kSeat, candidacy_}},
+void Election::take_lock(const Callback& done) {
+  write({{kSeat, view_.lock}, {kLedger, view_.ledger}, {kEnded, view_.ended}}, {{kSeat, candidacy_}},
         lease_seconds_, done, [this, done, asked = out_.now, candidacy = candidacy_](const EtcdReply& reply) {
-          // It may have resigned meanwhile. The seat's lease then simply runs out.
+          // It may have resigned meanwhile. The lock's lease then simply runs out.
           if (!reply.succeeded || candidacy != candidacy_) return done(Result::kOvertaken);
           if (!std::exchange(holding_, true)) next_renewal_ = out_.now + lease_seconds_ / kRenewalsPerLease;
           if (term_ == 0) term_ = reply.revision;
-          seat_lease_ = reply.lease;
+          lock_lease_ = reply.lease;
           confirmed_at_ = asked;
           done(Result::kDone);
         });
@@ -95,12 +95,12 @@ void Election::advance() {
 
 void Election::renew(const Callback& done) {
   const double asked = out_.now;
-  call({.kind = EtcdCall::Kind::kKeepAlive, .lease = seat_lease_}, done, [=, this](const EtcdReply& lease) {
+  call({.kind = EtcdCall::Kind::kKeepAlive, .lease = lock_lease_}, done, [=, this](const EtcdReply& lease) {
     call({}, done, [=, this, alive = lease.succeeded](const EtcdReply&) {
-      const bool vacant_or_ours = view_.seat.empty() || view_.seat == candidacy_;
+      const bool vacant_or_ours = view_.lock.empty() || view_.lock == candidacy_;
       if (!holding_ || !vacant_or_ours || !unchanged_since_election()) return done(Result::kOvertaken);
       // The lease ran out while etcd was away. That costs nothing if no other coordinator has acted since.
-      if (!alive || view_.seat.empty()) return take_seat(done);
+      if (!alive || view_.lock.empty()) return take_lock(done);
       confirmed_at_ = asked;
       done(Result::kDone);
     });

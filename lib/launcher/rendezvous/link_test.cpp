@@ -1,4 +1,4 @@
-#include "dtrain/launcher/rendezvous/link_test.hpp"
+#include "link_test.hpp"
 
 #include <set>
 
@@ -15,15 +15,15 @@ constexpr size_t kHostsShown = 4;
 
 }  // namespace
 
-LinkTest::LinkTest(Turn& turn, const std::vector<Subject>& subjects)
-    : turn_(turn), deadline_(turn.now + kAnswerSeconds) {
+LinkTest::LinkTest(CoordinatorOutbox& out, const std::vector<Subject>& subjects)
+    : out_(out), deadline_(out.now + kAnswerSeconds) {
   std::vector<NodeId> nodes;
   for (const Subject& subject : subjects) {
     index_[subject.node] = entries_.size();
     entries_.push_back({subject});
     nodes.push_back(subject.node);
   }
-  turn_.send(std::move(nodes), OpenPort{});
+  out_.send(std::move(nodes), OpenPort{});
 }
 
 LinkTest::Entry* LinkTest::awaited(const NodeId& node) {
@@ -43,12 +43,12 @@ void LinkTest::receive(const NodeId& from, const LinksTested& result) {
 }
 
 bool LinkTest::advance() {
-  if (answers_ < entries_.size() && !turn_.reached(deadline_)) return false;
+  if (answers_ < entries_.size() && !out_.reached(deadline_)) return false;
   if (std::exchange(testing_, true)) return true;
   answers_ = 0;
-  deadline_ = turn_.now + kLinkSeconds + kAnswerSeconds;
+  deadline_ = out_.now + kLinkSeconds + kAnswerSeconds;
   send_targets();
-  return turn_.reached(deadline_);
+  return out_.reached(deadline_);
 }
 
 void LinkTest::send_targets() {
@@ -64,7 +64,7 @@ void LinkTest::send_targets() {
       order.addresses.push_back(entries_[to].address);
     }
     entries_[from].answered = false;
-    turn_.send({entries_[from].subject.node}, std::move(order));
+    out_.send({entries_[from].subject.node}, std::move(order));
   }
 }
 

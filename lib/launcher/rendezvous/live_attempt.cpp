@@ -1,4 +1,4 @@
-#include "dtrain/launcher/rendezvous/live_attempt.hpp"
+#include "live_attempt.hpp"
 
 #include <map>
 
@@ -43,42 +43,42 @@ size_t count_ranks(const report::Evidence& evidence, Predicate predicate) {
 
 }  // namespace
 
-LiveAttempt::LiveAttempt(Turn& turn, Rules rules, const JobState& job,
+LiveAttempt::LiveAttempt(CoordinatorOutbox& out, Rules rules, const JobState& job,
                          const std::vector<const NodeRecord*>& nodes, NodeId host_node)
-    : turn_(turn),
+    : out_(out),
       rules_(std::move(rules)),
       host_node_(std::move(host_node)),
       record_{.attempt = job.attempts - 1, .start_seconds = job.seconds},
-      started_(turn.now) {
+      started_(out.now) {
   std::map<std::string, int> role_sizes;
-  Seat coordinator_seat;
+  Assignment coordinator_assignment;
   for (const NodeRecord* node : nodes) {
-    const Seat seat{node->join.host, static_cast<int>(members_.size()), record_.world_size,
-                    node->join.workers};
-    if (node->join.node == host_node_) coordinator_seat = seat;
+    const Assignment assignment{node->join.host, static_cast<int>(members_.size()), record_.world_size,
+                                node->join.workers};
+    if (node->join.node == host_node_) coordinator_assignment = assignment;
     index_[node->join.node] = members_.size();
     const Start start{.launch = job.launch,
                       .attempt = record_.attempt,
                       .restarts = job.restarts,
                       .nodes = job.nodes,
                       .seconds = job.seconds,
-                      .seat = seat,
+                      .assignment = assignment,
                       .first_role_rank = role_sizes[node->join.role]};
     members_.push_back({.node = node->id(), .start = start});
     if (!node->was_member() || node->on_trial) newcomers_.insert(node->id());
-    evidence_.nodes.push_back(seat.blank_evidence());
+    evidence_.nodes.push_back(assignment.blank_evidence());
     record_.world_size += node->join.workers;
     role_sizes[node->join.role] += node->join.workers;
   }
-  std::vector<SpeedWatch::Member> watched;
+  std::vector<StragglerDetector::Member> watched;
   for (Member& member : members_) {
-    watched.push_back({member.node, member.start.seat});
+    watched.push_back({member.node, member.start.assignment});
     member.start.world_size = record_.world_size;
-    member.start.role_size = role_sizes[nodes[member.start.seat.node_rank]->join.role];
-    member.start.coordinator_seat = coordinator_seat;
-    turn_.send({member.node}, member.start);
+    member.start.role_size = role_sizes[nodes[member.start.assignment.node_rank]->join.role];
+    member.start.coordinator_assignment = coordinator_assignment;
+    out_.send({member.node}, member.start);
   }
-  speed_.emplace(turn_, record_.attempt, std::move(watched));
+  straggler_detector_.emplace(out_, record_.attempt, std::move(watched));
 }
 
 bool LiveAttempt::needs(const NodeId& node) const {
@@ -112,11 +112,11 @@ bool LiveAttempt::over() {
 void LiveAttempt::begin_link_test() {
   std::vector<LinkTest::Subject> subjects;
   for (const Member& member : members_) {
-    if (has(member.node)) subjects.push_back({member.node, member.start.seat.host});
+    if (has(member.node)) subjects.push_back({member.node, member.start.assignment.host});
   }
   // The job is less disturbed by doing without another node than the coordinator's.
   std::ranges::stable_partition(subjects, [this](const auto& each) { return each.node == host_node_; });
-  link_test_.emplace(turn_, subjects);
+  link_test_.emplace(out_, subjects);
 }
 
 std::vector<NodeId> LiveAttempt::present() const {
@@ -134,8 +134,8 @@ void LiveAttempt::observe(const NodeId& node, Observed observed) {
                           &report::RankEvidence::rank)) {
     return;
   }
-  if (observed.stage == Stage::kSucceeded && !std::exchange(members_[at].succeeded, true)) ++succeeded_;
-  if (observed.stage == Stage::kStopped) members_[at].stopped = true;
+  if (observed.phase == WorkerPhase::kSucceeded && !std::exchange(members_[at].succeeded, true)) ++succeeded_;
+  if (observed.phase == WorkerPhase::kStopped) members_[at].stopped = true;
   observed.evidence.after_failure = evidence_.nodes[at].after_failure;
 
   const auto open = std::ranges::find(surveys_, observed.survey, [](auto& each) { return each.survey.id; });
@@ -149,7 +149,7 @@ void LiveAttempt::observe(const NodeId& node, Observed observed) {
 
 void LiveAttempt::stalled(const Stalled& stalled) {
   if (stalled.attempt != record_.attempt || stopping()) return;
-  if (turn_.now - stalled.seconds <= warning_.given) warning_.confirmed = turn_.now;
+  if (out_.now - stalled.seconds <= warning_.given) warning_.confirmed = out_.now;
   longest_wait_ = std::max(longest_wait_, stalled.seconds);
   if (rules_.hang_timeout > 0 && stalled.seconds >= rules_.hang_timeout) {
     if (surveyed_for_.insert(Purpose::kHangTimeout).second) open_survey(Purpose::kHangTimeout, true);
@@ -163,9 +163,9 @@ void LiveAttempt::note_quiet(const NodeId& node, const Quiet& quiet) {
   members_[index_.at(node)].quiet = quiet;
   if (quiet.seconds == 0) surveyed_for_.erase(Purpose::kStallWarning);
   // A check looks at every member, and in a stall each of them keeps calling for one.
-  if (quiet.seconds > 0 && turn_.now < next_stall_check_) return;
+  if (quiet.seconds > 0 && out_.now < next_stall_check_) return;
   const size_t hundreds = members_.size() / 100;
-  next_stall_check_ = turn_.now + kStallCheckSecondsPer100Nodes * static_cast<double>(hundreds);
+  next_stall_check_ = out_.now + kStallCheckSecondsPer100Nodes * static_cast<double>(hundreds);
   double longest_pause = 0;
   stall_seconds_ = quiet.seconds;
   for (const Member& member : members_) {
@@ -173,8 +173,8 @@ void LiveAttempt::note_quiet(const NodeId& node, const Quiet& quiet) {
     if (stall_seconds_ == 0) return;
     longest_pause = std::max(longest_pause, member.quiet.longest_pause);
   }
-  if (surveyed_for_.contains(Purpose::kStallWarning)) warning_.confirmed = turn_.now;
-  const bool told_of_wait = warning_.confirmed >= turn_.now - stall_seconds_ && warning_.given > 0;
+  if (surveyed_for_.contains(Purpose::kStallWarning)) warning_.confirmed = out_.now;
+  const bool told_of_wait = warning_.confirmed >= out_.now - stall_seconds_ && warning_.given > 0;
   if (rules_.stall_timeout > 0 && stall_seconds_ >= rules_.stall_timeout) {
     if (surveyed_for_.insert(Purpose::kStallTimeout).second) open_survey(Purpose::kStallTimeout, true);
   } else if (rules_.hang_warning > 0 && !told_of_wait &&
@@ -185,16 +185,16 @@ void LiveAttempt::note_quiet(const NodeId& node, const Quiet& quiet) {
 }
 
 void LiveAttempt::query(const NodeId& asker, const Query& query) {
-  if (query.profile_seconds > 0) return speed_->profile(asker, query);
+  if (query.profile_seconds > 0) return straggler_detector_->profile(asker, query);
   OpenSurvey& open = open_survey(Purpose::kQuery, query.stacks);
   open.asker = asker;
   open.query = query.id;
 }
 
 void LiveAttempt::remind(const NodeId& node) {
-  turn_.send({node}, members_[index_.at(node)].start);
-  speed_->remind(index_.at(node));
-  if (stop_) turn_.send({node}, *stop_);
+  out_.send({node}, members_[index_.at(node)].start);
+  straggler_detector_->remind(index_.at(node));
+  if (stop_) out_.send({node}, *stop_);
 }
 
 void LiveAttempt::note_leave(const NodeId& node, const Leave& leave) {
@@ -202,7 +202,7 @@ void LiveAttempt::note_leave(const NodeId& node, const Leave& leave) {
   report::NodeEvidence& seen = evidence_.nodes[index_.at(node)];
   seen.stop_signal = leave.signal_for_report();
   // What a person does after the Stop cannot have caused it.
-  seen.after_failure = turn_.now >= stopped_at_ + (leave.preempted ? kSignalLagSeconds : 0);
+  seen.after_failure = out_.now >= stopped_at_ + (leave.preempted ? kSignalLagSeconds : 0);
 }
 
 void LiveAttempt::lose(const NodeRecord& node, const std::string& how) {
@@ -210,7 +210,7 @@ void LiveAttempt::lose(const NodeRecord& node, const std::string& how) {
   const size_t at = index_.at(node.id());
   if (needs(node.id()) && !(stopping() && members_[at].stopped)) {
     // The first cause stands. Silence is noticed late, so it may yet explain a wait, but no rank's own fault.
-    const double noticed = node.closed_since.value_or(node.silent_since.value_or(turn_.now));
+    const double noticed = node.closed_since.value_or(node.silent_since.value_or(out_.now));
     const bool after_stop = noticed > stopped_at_ && (node.closed_since || !is_unexplained(stop_->cause));
     evidence_.nodes[at].lost = how;
     if (evidence_.nodes[at].stop_signal == 0) {
@@ -226,11 +226,11 @@ LiveAttempt::OpenSurvey& LiveAttempt::open_survey(Purpose purpose, bool sample) 
       purpose == Purpose::kFailure || purpose == Purpose::kHangTimeout || purpose == Purpose::kStallTimeout;
   OpenSurvey& open = surveys_.emplace_back(OpenSurvey{.survey = {++last_survey_, sample, keep},
                                                       .purpose = purpose,
-                                                      .deadline = turn_.now + kSurveySeconds,
+                                                      .deadline = out_.now + kSurveySeconds,
                                                       .evidence = keep ? report::Evidence{} : evidence_});
   for (const auto& [node, at] : index_) open.awaited.insert(at);
-  turn_.send(present(), open.survey);
-  turn_.reached(open.deadline);
+  out_.send(present(), open.survey);
+  out_.reached(open.deadline);
   return open;
 }
 
@@ -247,8 +247,8 @@ void LiveAttempt::close_survey(OpenSurvey& open) {
       if (stopping()) break;
       note_wait(open.evidence, open.purpose == Purpose::kStallWarning);
       if (open.evidence.waited_seconds == 0) break;
-      warning_ = {report::diagnose(open.evidence).root_cause, turn_.now, turn_.now};
-      turn_.send(present(), LongWait{open.evidence.waited_seconds, open.evidence.stalled, warning_.cause});
+      warning_ = {report::diagnose(open.evidence).root_cause, out_.now, out_.now};
+      out_.send(present(), LongWait{open.evidence.waited_seconds, open.evidence.stalled, warning_.cause});
       break;
     }
     case Purpose::kHangTimeout:
@@ -258,15 +258,15 @@ void LiveAttempt::close_survey(OpenSurvey& open) {
       break;
     case Purpose::kQuery:
       for (const size_t at : open.awaited) open.evidence.nodes[at].lost = "it did not answer";
-      turn_.send({open.asker}, Answer{open.query, std::move(open.evidence.nodes)});
+      out_.send({open.asker}, Answer{open.query, std::move(open.evidence.nodes)});
       break;
   }
 }
 
 std::optional<report::Diagnosis> LiveAttempt::examine() {
-  speed_->advance();
+  straggler_detector_->advance();
   std::erase_if(surveys_, [this](OpenSurvey& open) {
-    const bool due = open.awaited.empty() || turn_.reached(open.deadline);
+    const bool due = open.awaited.empty() || out_.reached(open.deadline);
     if (due) close_survey(open);
     return due;
   });
@@ -289,16 +289,16 @@ std::optional<report::Diagnosis> LiveAttempt::examine() {
 }
 
 bool LiveAttempt::heard_enough(report::Confidence confidence, size_t failures) {
-  if (failures_ == 0) first_failure_ = turn_.now;
-  if (std::exchange(failures_, failures) != failures) last_failure_ = turn_.now;
-  if (confidence != report::Confidence::kOpen) explained_at_ = std::min(explained_at_, turn_.now);
-  if (turn_.reached(first_failure_ + kInquestSeconds)) return true;
+  if (failures_ == 0) first_failure_ = out_.now;
+  if (std::exchange(failures_, failures) != failures) last_failure_ = out_.now;
+  if (confidence != report::Confidence::kOpen) explained_at_ = std::min(explained_at_, out_.now);
+  if (out_.reached(first_failure_ + kInquestSeconds)) return true;
   switch (confidence) {
     case report::Confidence::kCertain:
       return true;
     case report::Confidence::kLikely:
       return count_ranks(evidence_, [](const auto& rank) { return !rank.exit && !rank.failed(); }) == 0 ||
-             turn_.reached(last_failure_ + kSettleSeconds);
+             out_.reached(last_failure_ + kSettleSeconds);
     case report::Confidence::kOpen:
       if (surveyed_for_.insert(Purpose::kFailure).second) open_survey(Purpose::kFailure, true);
       break;
@@ -309,25 +309,24 @@ bool LiveAttempt::heard_enough(report::Confidence confidence, size_t failures) {
 void LiveAttempt::stop(Stop stop) {
   // A waiting rank says so twelve times in the time to a warning.
   const bool still_waiting =
-      turn_.now - warning_.confirmed <= std::max(rules_.hang_warning / 4, kSurveySeconds);
+      out_.now - warning_.confirmed <= std::max(rules_.hang_warning / 4, kSurveySeconds);
   if (still_waiting && !failing() && evidence_.waited_seconds == 0) record_.waiting = warning_.cause;
   if (stop.cause && stop.note.empty() && stop.cause->kind != report::Kind::kPreempted) {
-    stopped_at_ = turn_.now;
+    stopped_at_ = out_.now;
   }
   stop_ = std::move(stop);
-  turn_.send(present(), *stop_);
+  out_.send(present(), *stop_);
 }
 
 bool LiveAttempt::progressed() const {
-  return progressed_ || turn_.now - started_ >= kProgressSeconds ||
-         count_ranks(evidence_, has_progressed) > 0;
+  return progressed_ || out_.now - started_ >= kProgressSeconds || count_ranks(evidence_, has_progressed) > 0;
 }
 
 std::set<NodeId> LiveAttempt::nodes_holding(const std::vector<int>& ranks) const {
   std::set<NodeId> nodes;
   for (const int rank : ranks) {
     const auto after = std::ranges::upper_bound(
-        members_, rank, {}, [](const Member& each) { return each.start.seat.first_rank; });
+        members_, rank, {}, [](const Member& each) { return each.start.assignment.first_rank; });
     if (after != members_.begin()) nodes.insert(std::prev(after)->node);
   }
   return nodes;
@@ -337,9 +336,9 @@ report::Attempt LiveAttempt::conclude() {
   for (OpenSurvey& open : surveys_) {
     if (open.purpose == Purpose::kQuery) close_survey(open);
   }
-  speed_->end();
+  straggler_detector_->end();
   progressed_ = progressed();
-  record_.end_seconds = record_.start_seconds + (turn_.now - started_);
+  record_.end_seconds = record_.start_seconds + (out_.now - started_);
   report::conclude(record_, std::move(evidence_));
   if (auto& cause = record_.diagnosis.root_cause; cause && !links_.remark.empty()) {
     cause->evidence.insert(cause->evidence.begin(), links_.remark);

@@ -25,7 +25,7 @@ std::string stored_form(nlohmann::json record) {
 template <typename T>
 T parsed_or_empty(std::string_view text, const char* pointer) try {
   if (text.empty()) return {};
-  const auto record = nlohmann::json::parse(text);
+  const auto record = parse_json(text);
   return record.at("format") == kFormat ? record.at(nlohmann::json::json_pointer(pointer)).get<T>() : T();
 } catch (const nlohmann::json::exception&) {
   return {};
@@ -35,8 +35,8 @@ T parsed_or_empty(std::string_view text, const char* pointer) try {
 
 DTRAIN_JSON(Rules, job_id, min_nodes, max_nodes, fixed_ranks, max_restarts, join_timeout, replacement_timeout,
             last_call, silence, hang_warning, hang_timeout, stall_timeout, max_backoff)
-DTRAIN_JSON(Command::Word, label, digest)
-DTRAIN_JSON(Command, words)
+DTRAIN_JSON(CommandDigest::Word, label, digest)
+DTRAIN_JSON(CommandDigest, words)
 DTRAIN_JSON(Verdict, outcome, exit_code, reason)
 DTRAIN_JSON(Strike, kind, host, node, seconds)
 DTRAIN_JSON(JobState, launch, command, host_command, term, address, attempts, restarts, nodes, host_trains,
@@ -45,7 +45,7 @@ DTRAIN_JSON(Ending, launch, job_id, term, attempts, verdict, recorded)
 DTRAIN_JSON(Join, node, rules, host, node_rank, workers, role, command, obstacle, job, last_attempt,
             last_node_rank, listens, busy, done)
 DTRAIN_JSON(Ready, unhealthy, last_attempt)
-DTRAIN_JSON(Observed, attempt, stage, survey, evidence)
+DTRAIN_JSON(Observed, attempt, phase, survey, evidence)
 DTRAIN_JSON(Stalled, attempt, seconds)
 DTRAIN_JSON(Quiet, attempt, seconds, longest_pause)
 DTRAIN_JSON(LongWait, seconds, stalled, cause)
@@ -61,9 +61,9 @@ DTRAIN_JSON(Refused, reason)
 DTRAIN_JSON(Update, job, successor, next_in_line, can_shrink, leaving)
 DTRAIN_JSON(Welcome, standing, rules, update, concluded, coordinator, own_process, address)
 DTRAIN_JSON(Notice, text)
-DTRAIN_JSON(Seat, host, node_rank, first_rank, workers)
-DTRAIN_JSON(Start, launch, attempt, restarts, nodes, seconds, seat, world_size, first_role_rank, role_size,
-            coordinator_seat, coordinator_address)
+DTRAIN_JSON(Assignment, host, node_rank, first_rank, workers)
+DTRAIN_JSON(Start, launch, attempt, restarts, nodes, seconds, assignment, world_size, first_role_rank,
+            role_size, coordinator_assignment, coordinator_address)
 DTRAIN_JSON(Survey, id, sample, keep)
 DTRAIN_JSON(Stop, may_go_on, reason, culprits, cause, note)
 DTRAIN_JSON(TestLinks, addresses)
@@ -94,7 +94,7 @@ std::string add_ending(std::string_view text, const Ending& ending) {
   return stored_form({{"endings", endings}});
 }
 
-report::NodeEvidence Seat::blank_evidence() const {
+report::NodeEvidence Assignment::blank_evidence() const {
   report::NodeEvidence node{.host = host, .node_rank = node_rank};
   for (int local = 0; local < workers; ++local) {
     node.ranks.push_back({.rank = first_rank + local, .local_rank = local});

@@ -53,13 +53,13 @@ void Node::on_workers(WorkerStatus status) {
   // A node that was suspended may hear how the attempt ended before it sees its workers start.
   const bool announce = !attempt.announced && !attempt.concluded && status.all_started && !stopping;
   const bool failing = (status.any_failed || attempt.watched) && !stopping;
-  if (!attempt.loss && (announce || failing || status.stage != attempt.reported)) observe();
+  if (!attempt.loss && (announce || failing || status.phase != attempt.reported)) observe();
   if (!announce) return;
   attempt.announced = true;
-  out_.add(Record{{.attempt = attempt.start.attempt,
-                   .world_size = attempt.start.world_size,
-                   .start_seconds = attempt.start.seconds,
-                   .nodes = {evidence(/*in_full=*/false)}}});
+  out_.add(RecordAttempt{{.attempt = attempt.start.attempt,
+                          .world_size = attempt.start.world_size,
+                          .start_seconds = attempt.start.seconds,
+                          .nodes = {evidence(/*in_full=*/false)}}});
 }
 
 void Node::on_health(std::string failure) {
@@ -130,7 +130,7 @@ void Node::on_start(Start start) {
   if (attempt_) return;  // A reminder: a node forgets one attempt before it says Ready for another.
   readiness_ = Readiness::kNotAsked;
   last_attempt_ = start.attempt;
-  last_node_rank_ = start.seat.node_rank;
+  last_node_rank_ = start.assignment.node_rank;
   attempt_ = {.start = std::move(start)};
 }
 
@@ -157,16 +157,16 @@ void Node::on_ended(Ended ended) {
     attempt_->concluded = true;
     attempt_->announce_stop_at = kNever;
     // Otherwise it was not waited for, and a Welcome says so.
-    if (attempt_->reported != Stage::kRunning && !attempt_->loss) attempt_.reset();
+    if (attempt_->reported != WorkerPhase::kRunning && !attempt_->loss) attempt_.reset();
   }
   if (!last_report_ || last_report_->attempt <= ended.attempt.attempt) last_report_ = ended.attempt;
-  out_.add(Record{std::move(ended.attempt)});
+  out_.add(RecordAttempt{std::move(ended.attempt)});
   if (ended.say_ready) readiness_ = Readiness::kAsked;
 }
 
 void Node::on_ending(const Ending& ending) {
   if (!ending.recorded) unrecorded_ = ending;
-  if (attempt_ && attempt_->workers.stage == Stage::kSucceeded &&
+  if (attempt_ && attempt_->workers.phase == WorkerPhase::kSucceeded &&
       ending.verdict.outcome == report::Outcome::kSucceeded &&
       ending.attempts == attempt_->start.attempt + 1) {
     attempt_->loss.reset();
@@ -208,8 +208,8 @@ void Node::give_up(Verdict verdict, bool superseded) {
 void Node::observe(int survey) {
   if (!attempt_ || attempt_->order == Order::kNone) return;
   Attempt& attempt = *attempt_;
-  // The answer to a passing survey is not kept, so it does not count as news of the stage.
-  if (survey == 0) attempt.reported = attempt.workers.stage;
+  // The answer to a passing survey is not kept, so it does not count as news of the phase.
+  if (survey == 0) attempt.reported = attempt.workers.phase;
   const bool in_full = attempt.workers.any_failed || attempt.order >= Order::kStop || attempt.watched;
   Observed observed{attempt.start.attempt, attempt.reported, survey, evidence(in_full)};
   if (attempt.loss) observed.evidence.lost = "it took its coordinator for gone";

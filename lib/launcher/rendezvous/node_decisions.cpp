@@ -76,7 +76,7 @@ Node::Order Node::order_due() {
   Attempt& attempt = *attempt_;
   if (attempt.superseded || killed_at_ != kNever) return Order::kKill;
   if (attempt.order >= Order::kStop) return attempt.order;
-  const bool finished_well = attempt.workers.stage == Stage::kSucceeded && attempt.concluded;
+  const bool finished_well = attempt.workers.phase == WorkerPhase::kSucceeded && attempt.concluded;
   if (finished_well && !attempt.loss) return attempt.order;
 
   const bool must_stop =
@@ -100,7 +100,7 @@ void Node::give(Order order) {
     out_.add(StartWorkers{attempt.start});
   }
   if (order == Order::kKill) {
-    if (attempt.workers.stage == Stage::kRunning && killed_at_ == kNever) {
+    if (attempt.workers.phase == WorkerPhase::kRunning && killed_at_ == kNever) {
       out_.say(Level::kWarning, fmt::format("the job {} gone on without this node; killing its workers",
                                             attempt.superseded ? "has" : "may have"));
     }
@@ -117,7 +117,7 @@ void Node::give(Order order) {
   if (attempt.stop && !leave_) stop.culprits = {attempt.stop->culprits.begin(), attempt.stop->culprits.end()};
   const auto& cause = attempt.stop ? attempt.stop->cause : std::nullopt;
   stop.rank_failed = (cause && cause->kind != report::Kind::kPreempted) ||
-                     (attempt.loss && attempt.start.coordinator_seat.workers > 0);
+                     (attempt.loss && attempt.start.coordinator_assignment.workers > 0);
   stop.stuck =
       cause && (cause->kind == report::Kind::kHang || cause->kind == report::Kind::kCollectiveMismatch);
   // A halt runs no handler, and keeps what the engine holds in memory.
@@ -156,12 +156,12 @@ void Node::conclude_alone() {
   Attempt& attempt = *attempt_;
   const Start& start = attempt.start;
   report::Evidence seen{.nodes = {evidence(/*in_full=*/true)}};
-  const bool was_host =
-      start.coordinator_seat.workers > 0 && start.coordinator_seat.node_rank == start.seat.node_rank;
+  const bool was_host = start.coordinator_assignment.workers > 0 &&
+                        start.coordinator_assignment.node_rank == start.assignment.node_rank;
   const bool resized = attempt.stop && !attempt.stop->note.empty();
   const bool cut_off = attempt.loss == Loss::kEvicted || was_host;
   if (attempt.loss && !resized) {
-    if (!cut_off) seen.nodes.push_back(start.coordinator_seat.blank_evidence());
+    if (!cut_off) seen.nodes.push_back(start.coordinator_assignment.blank_evidence());
     report::NodeEvidence& lost = seen.nodes.back();
     if (lost.host.empty()) {
       lost.host = attempt.coordinator.empty() ? "the coordinator's host" : attempt.coordinator;
@@ -188,7 +188,7 @@ void Node::conclude_alone() {
   if (exit_code_from_cause_ && cause) verdict_->exit_code = cause->exit_code;
   attempt.concluded = true;
   last_report_ = record;
-  out_.add(Record{std::move(record)});
+  out_.add(RecordAttempt{std::move(record)});
 }
 
 }  // namespace dtrain::rendezvous

@@ -67,7 +67,7 @@ std::vector<Run> runs_named(const std::string& name, const std::vector<Run>& all
   std::vector<Run> found;
   std::set<std::string> hosts;
   for (const Run& run : all) {
-    const Launcher& own = run.launcher;
+    const LauncherInfo& own = run.launcher;
     if (own.origin.name != name) continue;
     const bool belongs =
         found.empty() || (!own.slurm_job.empty() && own.slurm_job == found.front().launcher.slurm_job);

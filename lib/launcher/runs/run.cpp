@@ -21,7 +21,7 @@
 namespace dtrain::runs {
 
 DTRAIN_JSON(Origin, name, arguments, working_folder, git_commit)
-DTRAIN_JSON(Launcher, run, host, boot, pid_namespace, pid, start_ticks, started_ns, slurm_job, origin)
+DTRAIN_JSON(LauncherInfo, run, host, boot, pid_namespace, pid, start_ticks, started_ns, slurm_job, origin)
 
 namespace {
 
@@ -35,8 +35,8 @@ std::string new_run_id(std::time_t now) {
   return fmt::format("{}-{}", stamp.data(), random_hex(4));
 }
 
-const Launcher& here() {
-  static const Launcher kHere = Launcher::self();
+const LauncherInfo& here() {
+  static const LauncherInfo kHere = LauncherInfo::self();
   return kHere;
 }
 
@@ -73,7 +73,7 @@ void add_outcome(const Run& run, report::Report& report) {
 
 }  // namespace
 
-Launcher Launcher::self() {
+LauncherInfo LauncherInfo::self() {
   const auto now = std::chrono::system_clock::now();
   std::error_code ignored;
   return {.run = new_run_id(std::chrono::system_clock::to_time_t(now)),
@@ -87,12 +87,12 @@ Launcher Launcher::self() {
 }
 
 std::optional<Run> Run::open(const std::filesystem::path& folder) try {
-  return Run{folder, nlohmann::json::parse(read_file(folder / kLauncherFile).value_or("")).get<Launcher>()};
+  return Run{folder, parse_json(read_file(folder / kLauncherFile).value_or("")).get<LauncherInfo>()};
 } catch (const nlohmann::json::exception&) {
   return std::nullopt;
 }
 
-Run Run::create(const std::filesystem::path& folder, Launcher launcher) {
+Run Run::create(const std::filesystem::path& folder, LauncherInfo launcher) {
   Run run{folder, std::move(launcher)};
   if (!UniqueFd(::creat(run.live_marker().c_str(), 0600)) ||
       ::mkdir(run.output_folder().c_str(), 0700) != 0) {

@@ -40,17 +40,18 @@ std::string show_runs(const std::vector<Run>& runs, Format format) {
     const Origin& origin = run.launcher.origin;
     const std::string cause = cause_of(report);
     const std::string outcome(name_of(report.outcome));
+    const size_t attempts = report.attempts.size() + report.dropped.count();
     const auto cell = [](std::string_view text) { return cut_to(report::printable(text), kWidestCell); };
     rows.push_back({run.id(), cell(origin.name), outcome, duration_text(report.seconds),
-                    std::to_string(report.attempts.size()), run.launcher.host,
-                    cell(command_text(report, origin)), cell(numbers_text(report.numbers)), cell(cause)});
+                    std::to_string(attempts), run.launcher.host, cell(command_text(report, origin)),
+                    cell(numbers_text(report.numbers)), cell(cause)});
     list.push_back({{"run", run.id()},
                     {"name", origin.name},
                     {"outcome", outcome},
                     {"exit_code", report.exit_code},
                     {"started", report.started},
                     {"seconds", report.seconds},
-                    {"attempts", report.attempts.size()},
+                    {"attempts", attempts},
                     {"host", run.launcher.host},
                     {"command", report.command},
                     {"arguments", origin.arguments},

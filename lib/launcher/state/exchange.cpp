@@ -24,9 +24,10 @@ std::string key(int round, std::string_view what) {
 
 }  // namespace
 
-Exchange::Exchange(const Place& place, int cancel) : node_(place.node), nodes_(place.nodes) {
+Exchange::Exchange(const Membership& membership, int cancel)
+    : node_(membership.node), nodes_(membership.nodes) {
   if (nodes_ == 1) return;
-  store_.emplace(Connection::dial(place.store, cancel));
+  store_.emplace(Connection::dial(membership.store, cancel));
   store_->write(bytes_of(Op::kValidate) + bytes_of(store::kMagic));
 }
 

@@ -13,7 +13,7 @@ namespace dtrain::state {
 class Exchange {
  public:
   /// A job of one node needs no store.
-  Exchange(const Place& place, int cancel);
+  Exchange(const Membership& membership, int cancel);
 
   /// Takes this node's line, and returns every node's, by node rank. Throws as Connection does.
   std::vector<std::string> gather(const std::string& line);

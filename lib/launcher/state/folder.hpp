@@ -6,7 +6,7 @@
 #include <set>
 
 #include "buffer.hpp"
-#include "dtrain/launcher/state/parts.hpp"
+#include "parts.hpp"
 
 namespace dtrain::state {
 

@@ -5,15 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "commit_schedule.hpp"
 #include "dtrain/common/kept_state.hpp"
-#include "dtrain/launcher/state/pace.hpp"
-#include "dtrain/launcher/state/parts.hpp"
+#include "parts.hpp"
 
 namespace dtrain::state {
 
 /// What a node tells the others when its workers have connected.
-struct Card {
-  static constexpr auto kType = "card";
+struct NodeInfo {
+  static constexpr auto kType = "node-info";
   std::string host;
   uint16_t port = 0;
   std::string secret;  ///< Which a node must show to fetch parts.
@@ -37,11 +37,11 @@ struct Result {
   std::string written;  ///< The last commit of which it has written all it has.
 };
 
-std::string encode(const Card& card);
+std::string encode(const NodeInfo& node_info);
 std::string encode(const Result& result);
 
 /// These throw Error.
-Card decode_card(std::string_view line);
+NodeInfo decode_node_info(std::string_view line);
 Result decode_result(std::string_view line);
 
 }  // namespace dtrain::state

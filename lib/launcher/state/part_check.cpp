@@ -1,4 +1,4 @@
-#include "dtrain/launcher/state/part_check.hpp"
+#include "part_check.hpp"
 
 #include <bit>
 #include <cstring>
@@ -40,13 +40,13 @@ Summary summarize(std::string_view numbers, uint64_t exponents) {
 
 }  // namespace
 
-Flaws check_part(std::string_view file, const Copied& copied) try {
+BadTensors check_part(std::string_view file, const Copied& copied) try {
   uint64_t header_bytes = 0;
   const std::string_view rest = file.substr(sizeof header_bytes);
   std::memcpy(&header_bytes, file.data(), sizeof header_bytes);
   const std::string_view data = rest.substr(header_bytes);
-  const auto header = nlohmann::json::parse(rest.substr(0, header_bytes));
-  Flaws flaws;
+  const auto header = parse_json(rest.substr(0, header_bytes));
+  BadTensors bad_tensors;
   for (const auto& [name, tensor] : header.items()) {
     if (name == "__metadata__") continue;
     const auto exponents = kExponents.find(tensor.at("dtype"));
@@ -55,12 +55,12 @@ Flaws check_part(std::string_view file, const Copied& copied) try {
     const Summary found = summarize(data.substr(begin, end - begin), must_be_finite ? exponents->second : 0);
     const auto sum = copied.sums.find(name);
     if (sum != copied.sums.end() && std::bit_cast<uint64_t>(sum->second) != found.sum) {
-      flaws.changed.insert(name);
-    } else if (!found.is_finite && !flaws.not_finite) {
-      flaws.not_finite = name;
+      bad_tensors.changed.insert(name);
+    } else if (!found.is_finite && !bad_tensors.not_finite) {
+      bad_tensors.not_finite = name;
     }
   }
-  return flaws;
+  return bad_tensors;
 } catch (const std::exception& error) {
   throw Error("a worker's state is no safetensors file: {}", error.what());
 }

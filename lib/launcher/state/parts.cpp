@@ -1,4 +1,4 @@
-#include "dtrain/launcher/state/parts.hpp"
+#include "parts.hpp"
 
 #include <algorithm>
 #include <map>

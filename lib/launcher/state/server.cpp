@@ -24,14 +24,14 @@ Server::~Server() {
   if (cancel_) cancel(*cancel_);
 }
 
-void Server::begin(Place place) {
+void Server::begin(Membership membership) {
   all_connected_ = true;  // Turns away what the last attempt has left waiting.
   listener_.drain();
   all_connected_ = false;
   workers_.clear();
   waiting_timer_.cancel();
   if (cancel_) cancel(*cancel_);
-  place_ = std::move(place);
+  membership_ = std::move(membership);
 }
 
 void Server::accept(UniqueFd socket) {
@@ -41,30 +41,30 @@ void Server::accept(UniqueFd socket) {
     return;
   }
   workers_.push_back(std::move(socket));
-  all_connected_ = std::ssize(workers_) == place_.workers;
+  all_connected_ = std::ssize(workers_) == membership_.workers;
   if (!all_connected_) {
     return waiting_timer_.set(kPatienceSeconds, [this] {
       log::warning("{} of this node's {} ranks wait for the others to make a dtrain.State, which all must",
-                   workers_.size(), place_.workers);
+                   workers_.size(), membership_.workers);
     });
   }
   waiting_timer_.cancel();
-  if (!keeper_) {
-    keeper_ = std::make_shared<Keeper>(io_);
+  if (!cache_) {
+    cache_ = std::make_shared<CommitCache>(io_);
     thread_ = std::make_unique<os::Background>(io_);
   }
   cancel_ = std::make_shared<UniqueFd>(make_cancel());
-  thread_->run([keeper = keeper_, place = place_, cancel = cancel_,
+  thread_->run([cache = cache_, membership = membership_, cancel = cancel_,
                 workers = std::make_shared<std::vector<UniqueFd>>(std::exchange(workers_, {}))] {
-    run_session(*keeper, place, std::move(*workers), cancel->get());
+    run_session(*cache, membership, std::move(*workers), cancel->get());
   });
 }
 
 void Server::finish(std::function<void()> on_finished) {
   waiting_timer_.cancel();
-  if (!keeper_) return on_finished();
+  if (!cache_) return on_finished();
   cancel_timer_.set(kLastRoundSeconds, [this] { cancel(*cancel_); });
-  thread_->run([keeper = keeper_] { keeper->write_all(); });
+  thread_->run([cache = cache_] { cache->write_all(); });
   thread_->then(std::move(on_finished));
 }
 

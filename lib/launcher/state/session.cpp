@@ -4,8 +4,8 @@
 
 #include "dtrain/common/clock.hpp"
 #include "dtrain/common/overloaded.hpp"
-#include "dtrain/launcher/state/part_check.hpp"
 #include "exchange.hpp"
+#include "part_check.hpp"
 
 namespace dtrain::state {
 namespace {
@@ -41,8 +41,8 @@ void include(Timing& most, const Timing& timing) {
 
 class Session {
  public:
-  Session(Keeper& keeper, const Place& place, std::vector<UniqueFd> workers, int cancel)
-      : keeper_(keeper), place_(place), cancel_(cancel), launch_(place.launch.substr(0, 8)) {
+  Session(CommitCache& cache, const Membership& membership, std::vector<UniqueFd> workers, int cancel)
+      : cache_(cache), membership_(membership), cancel_(cancel), launch_(membership.launch.substr(0, 8)) {
     for (UniqueFd& socket : workers) clients_.push_back({Connection(std::move(socket), cancel)});
   }
 
@@ -60,19 +60,19 @@ class Session {
   }
 
  private:
-  int64_t kept_step() const { return keeper_.kept() ? keeper_.kept()->step : 0; }
+  int64_t kept_step() const { return cache_.kept() ? cache_.kept()->step : 0; }
 
-  Keeper::Seat seat() const { return {place_.first_rank, place_.world_size}; }
+  CommitCache::RankRange rank_range() const { return {membership_.first_rank, membership_.world_size}; }
 
-  /// If the same nodes go on, what they restore is still kept and mirrored, and the pace goes on from it.
+  /// If the same nodes go on, what they restore is still kept and mirrored, and the schedule goes on from it.
   int64_t first_due_step() {
     Timing timing;
     bool is_held = kept_step() > 0;
-    for (const Card& card : cards_) {
-      include(timing, card.timing);
-      is_held = is_held && card.timing.step == kept_step();
+    for (const NodeInfo& node_info : node_infos_) {
+      include(timing, node_info.timing);
+      is_held = is_held && node_info.timing.step == kept_step();
     }
-    return is_held ? pace_.next_step(Pace::Round::kKept, timing) : kept_step() + 1;
+    return is_held ? schedule_.next_step(CommitSchedule::Round::kKept, timing) : kept_step() + 1;
   }
 
   /// Returns the folder that the workers name.
@@ -85,8 +85,8 @@ class Session {
       if (open == nullptr || open->protocol != kProtocol) {
         throw Error("the installed dtrain package is of another release than the launcher. Install the same");
       }
-      const int local = open->rank - place_.first_rank;
-      if (local < 0 || local >= place_.workers || !ranks.insert(local).second) {
+      const int local = open->rank - membership_.first_rank;
+      if (local < 0 || local >= membership_.workers || !ranks.insert(local).second) {
         throw Error("rank {} has made a second dtrain.State, or changed RANK. Make one in each", open->rank);
       }
       client.rank = open->rank;
@@ -99,25 +99,26 @@ class Session {
   }
 
   void open() {
-    keeper_.open(read_opens(), launch_);
-    Card own{place_.own_host,       0, "", place_.first_rank, place_.workers, keeper_.holdings(),
-             keeper_.timing(seat())};
-    own.timing.restarts_per_second = keeper_.restarts_per_second();
-    if (place_.nodes > 1) {
-      own.port = keeper_.server().port();
-      own.secret = keeper_.server().secret();
+    cache_.open(read_opens(), launch_);
+    NodeInfo own{
+        membership_.own_host,       0, "", membership_.first_rank, membership_.workers, cache_.holdings(),
+        cache_.timing(rank_range())};
+    own.timing.restarts_per_second = cache_.restarts_per_second();
+    if (membership_.nodes > 1) {
+      own.port = cache_.server().port();
+      own.secret = cache_.server().secret();
     }
     Holdings holdings;
-    for (const std::string& line : exchange_.emplace(place_, cancel_).gather(encode(own))) {
-      holdings.push_back(std::move(cards_.emplace_back(decode_card(line)).holdings));
+    for (const std::string& line : exchange_.emplace(membership_, cancel_).gather(encode(own))) {
+      holdings.push_back(std::move(node_infos_.emplace_back(decode_node_info(line)).holdings));
     }
     const Choice choice = choose(holdings);
     if (choice.broken) tell_of_loss(choice);
     Opened opened = choice.commit ? restore(holdings, *choice.commit) : Opened{};
-    keeper_.keep_only(choice.commit);
-    opened.workers = place_.workers;
+    cache_.keep_only(choice.commit);
+    opened.workers = membership_.workers;
     for (Client& client : clients_) {
-      opened.local_rank = client.rank - place_.first_rank;
+      opened.local_rank = client.rank - membership_.first_rank;
       client.send(opened);
     }
   }
@@ -128,36 +129,37 @@ class Session {
     if (choice.broken->was_whole) {
       throw Error(
           "{} lacks {}. Bring that back, or the node that has it; or delete the folder to go on without",
-          keeper_.place_in_folder(commit), choice.missing);
+          cache_.place_in_folder(commit), choice.missing);
     }
     if (choice.commit || commit.step == 1 || quiet_) return;
-    keeper_.say(log::Level::kWarning,
-                fmt::format("training starts anew: no node has {} of the state of step {}", choice.missing,
-                            commit.step));
+    cache_.say(log::Level::kWarning,
+               fmt::format("training starts anew: no node has {} of the state of step {}", choice.missing,
+                           commit.step));
   }
 
   Opened restore(const Holdings& holdings, const Commit& commit) {
     const bool from_memory =
-        commit.tag.starts_with(launch_) && (keeper_.in_memory(commit) || place_.nodes > 1);
-    Opened opened{.source = from_memory ? "the launcher's memory" : keeper_.place_in_folder(commit)};
-    for (const auto& [part, node] :
-         sources(holdings, commit, place_.node, place_.first_rank, place_.workers, place_.world_size)) {
-      restored_.push_back(node == place_.node ? keeper_.find(commit, part) : copy_from(node, commit, part));
+        commit.tag.starts_with(launch_) && (cache_.in_memory(commit) || membership_.nodes > 1);
+    Opened opened{.source = from_memory ? "the launcher's memory" : cache_.place_in_folder(commit)};
+    for (const auto& [part, node] : sources(holdings, commit, membership_.node, membership_.first_rank,
+                                            membership_.workers, membership_.world_size)) {
+      restored_.push_back(node == membership_.node ? cache_.find(commit, part)
+                                                   : copy_from(node, commit, part));
       opened.parts.push_back(restored_.back()->path());
     }
-    keeper_.say(quiet_ ? log::Level::kDebug : log::Level::kInfo,
-                fmt::format("resuming after step {}, from {}", commit.step, opened.source));
+    cache_.say(quiet_ ? log::Level::kDebug : log::Level::kInfo,
+               fmt::format("resuming after step {}, from {}", commit.step, opened.source));
     return opened;
   }
 
   std::shared_ptr<Buffer> copy_from(int node, const Commit& commit, const Part& part) try {
-    auto buffer =
-        fetch(cards_[node], commit, part, cancel_, [&](uint64_t size) { return keeper_.take(part, size); });
-    keeper_.hold(commit, part, buffer);
+    auto buffer = fetch(node_infos_[node], commit, part, cancel_,
+                        [&](uint64_t size) { return cache_.take(part, size); });
+    cache_.hold(commit, part, buffer);
     return buffer;
   } catch (const Error& error) {
-    throw Error("cannot fetch state from {}: {}", os::Endpoint{cards_[node].host, cards_[node].port}.text(),
-                error.what());
+    throw Error("cannot fetch state from {}: {}",
+                os::Endpoint{node_infos_[node].host, node_infos_[node].port}.text(), error.what());
   }
 
   /// Returns what is due next, or nothing if no worker has more to commit.
@@ -166,27 +168,28 @@ class Session {
     restored_.clear();
     const double start = monotonic_seconds();
     Result all = gather(own_result());
-    const Commit commit{all.timing.step, fmt::format("{}.{}", launch_, place_.attempt)};
+    const Commit commit{all.timing.step, fmt::format("{}.{}", launch_, membership_.attempt)};
     last_step_ = commit.step;
-    Pace::Round outcome = all.refused ? Pace::Round::kRefused : Pace::Round::kMissed;
+    CommitSchedule::Round outcome =
+        all.refused ? CommitSchedule::Round::kRefused : CommitSchedule::Round::kMissed;
     if (all.whole && !all.alike) {
-      keeper_.say(log::Level::kDebug, "the ranks' replicas differ, so each keeps its own");
+      cache_.say(log::Level::kDebug, "the ranks' replicas differ, so each keeps its own");
       all.whole = alike_ = false;
     }
     if (all.whole) {
-      outcome = Pace::Round::kKept;
+      outcome = CommitSchedule::Round::kKept;
       mirror(commit);
       all = gather(progress(all, start));
-      keeper_.keep_only(commit);
-      keeper_.note_timing(seat(), all.timing);
-      keeper_.say(log::Level::kDebug, fmt::format("kept the state of step {}", commit.step));
-      if (all.wants_write && !all.writing && !all.final) keeper_.write_kept();
-      if (keeper_.written() && keeper_.written()->name() == all.written) keeper_.settle(*keeper_.written());
+      cache_.keep_only(commit);
+      cache_.note_timing(rank_range(), all.timing);
+      cache_.say(log::Level::kDebug, fmt::format("kept the state of step {}", commit.step));
+      if (all.wants_write && !all.writing && !all.final) cache_.write_kept();
+      if (cache_.written() && cache_.written()->name() == all.written) cache_.settle(*cache_.written());
     } else {
-      keeper_.keep_only(keeper_.kept());
+      cache_.keep_only(cache_.kept());
     }
     if (all.final || (all.whole && std::ranges::any_of(clients_, &Client::final))) return std::nullopt;
-    return Due{.step = pace_.next_step(outcome, all.timing),
+    return Due{.step = schedule_.next_step(outcome, all.timing),
                .kept = kept_step(),
                .refused = all.refused,
                .alike = alike_};
@@ -203,7 +206,7 @@ class Session {
     }
     // While the workers train, so that they need not wait for it.
     for (const Parts& parts : std::exchange(last, {})) {
-      if (due.kept == last_step_) keeper_.prepare(parts);
+      if (due.kept == last_step_) cache_.prepare(parts);
     }
     while (!std::ranges::all_of(clients_, &Client::has_answered)) {
       std::vector<Connection*> open;
@@ -237,15 +240,15 @@ class Session {
     client.timing = {.step = offer.step, .step_seconds = offer.step_seconds};
     client.final = offer.final;
     client.parts.clear();
-    const Part own{false, client.rank, place_.world_size};
-    const Part shared{true, client.rank - place_.first_rank, place_.workers};
+    const Part own{false, client.rank, membership_.world_size};
+    const Part shared{true, client.rank - membership_.first_rank, membership_.workers};
     try {
-      client.parts[own] = keeper_.take(own, offer.own_bytes);
-      client.parts[shared] = keeper_.take(shared, offer.shared_bytes);
+      client.parts[own] = cache_.take(own, offer.own_bytes);
+      client.parts[shared] = cache_.take(shared, offer.shared_bytes);
       client.answer = Client::Answer::kCopying;
       client.send(Buffers{client.parts[own]->path(), client.parts[shared]->path()});
     } catch (const Error& error) {
-      keeper_.say(log::Level::kWarning, fmt::format("the state cannot be kept: {}", error.what()));
+      cache_.say(log::Level::kWarning, fmt::format("the state cannot be kept: {}", error.what()));
       client.answer = Client::Answer::kRefused;
       client.parts.clear();
       client.send(Buffers{});
@@ -257,7 +260,7 @@ class Session {
     Result result{.whole = true,
                   .digest = clients_.front().copied.digest,
                   .final = std::ranges::all_of(clients_, &Client::final)};
-    result.timing.restarts_per_second = keeper_.restarts_per_second();
+    result.timing.restarts_per_second = cache_.restarts_per_second();
     for (const Client& client : clients_) include(result.timing, client.timing);
     for (const Client& client : clients_) {
       result.alike = result.alike && client.copied.digest == result.digest;
@@ -268,10 +271,10 @@ class Session {
     if (result.whole) {
       for (Client& client : clients_) check(client, result);
     }
-    const Commit commit{result.timing.step, fmt::format("{}.{}", launch_, place_.attempt)};
+    const Commit commit{result.timing.step, fmt::format("{}.{}", launch_, membership_.attempt)};
     for (const Client& client : clients_) {
       for (const auto& [part, buffer] : result.whole&& result.alike ? client.parts : Parts()) {
-        keeper_.hold(commit, part, buffer);
+        cache_.hold(commit, part, buffer);
       }
     }
     return result;
@@ -279,26 +282,26 @@ class Session {
 
   void check(Client& client, Result& result) {
     for (const auto& [part, buffer] : client.parts) {
-      Flaws flaws = check_part(buffer->read().text(), client.copied);
-      if (flaws.not_finite && !result.refused) {
-        keeper_.say(log::Level::kWarning,
-                    fmt::format("{} is not finite, so the state of step {} stays the one that is kept",
-                                *flaws.not_finite, kept_step()));
+      BadTensors bad_tensors = check_part(buffer->read().text(), client.copied);
+      if (bad_tensors.not_finite && !result.refused) {
+        cache_.say(log::Level::kWarning,
+                   fmt::format("{} is not finite, so the state of step {} stays the one that is kept",
+                               *bad_tensors.not_finite, kept_step()));
         result.refused = true;
       }
-      client.changed.merge(flaws.changed);
+      client.changed.merge(bad_tensors.changed);
     }
     if (!client.changed.empty()) {
-      keeper_.say(log::Level::kDebug, fmt::format("{} changed while it was copied", *client.changed.begin()));
+      cache_.say(log::Level::kDebug, fmt::format("{} changed while it was copied", *client.changed.begin()));
     }
     result.whole = result.whole && !result.refused && client.changed.empty();
   }
 
   void mirror(const Commit& commit) try {
-    if (place_.nodes == 1 || !can_mirror_) return;
-    const int before = (place_.node + place_.nodes - 1) % place_.nodes;
-    for (int local = 0; local < cards_[before].workers; ++local) {
-      copy_from(before, commit, {false, cards_[before].first_rank + local, place_.world_size});
+    if (membership_.nodes == 1 || !can_mirror_) return;
+    const int before = (membership_.node + membership_.nodes - 1) % membership_.nodes;
+    for (int local = 0; local < node_infos_[before].workers; ++local) {
+      copy_from(before, commit, {false, node_infos_[before].first_rank + local, membership_.world_size});
     }
   } catch (const Error& error) {
     mirror_error_ = error.what();
@@ -307,11 +310,11 @@ class Session {
 
   /// `first` is what the round's first gather gave.
   Result progress(Result first, double start) {
-    keeper_.finish_older_write();
+    cache_.finish_older_write();
     first.timing.background_seconds += monotonic_seconds() - start;
-    first.writing = keeper_.writing();
-    first.wants_write = keeper_.wants_write();
-    first.written = keeper_.written() ? keeper_.written()->name() : "";
+    first.writing = cache_.writing();
+    first.wants_write = cache_.wants_write();
+    first.written = cache_.written() ? cache_.written()->name() : "";
     return first;
   }
 
@@ -331,21 +334,21 @@ class Session {
     }
     // The other node is still there, so it was not the end of the attempt that broke the copy.
     if (!mirror_error_.empty()) {
-      keeper_.say(log::Level::kWarning,
-                  fmt::format("{}. Its state will not outlive that node.", std::exchange(mirror_error_, "")));
+      cache_.say(log::Level::kWarning,
+                 fmt::format("{}. Its state will not outlive that node.", std::exchange(mirror_error_, "")));
     }
     return all;
   }
 
-  Keeper& keeper_;
-  const Place& place_;
+  CommitCache& cache_;
+  const Membership& membership_;
   int cancel_;
   std::string launch_;
   std::vector<Client> clients_;
   std::optional<Exchange> exchange_;
-  std::vector<Card> cards_;
+  std::vector<NodeInfo> node_infos_;
   std::vector<std::shared_ptr<Buffer>> restored_;  ///< Open until the workers have read them.
-  Pace pace_;
+  CommitSchedule schedule_;
   int64_t last_step_ = 0;  ///< Of the last round.
   bool quiet_ = false;
   bool alike_ = true;
@@ -355,14 +358,15 @@ class Session {
 
 }  // namespace
 
-void run_session(Keeper& keeper, const Place& place, std::vector<UniqueFd> workers, int cancel) try {
-  Session(keeper, place, std::move(workers), cancel).run();
+void run_session(CommitCache& cache, const Membership& membership, std::vector<UniqueFd> workers,
+                 int cancel) try {
+  Session(cache, membership, std::move(workers), cancel).run();
 } catch (const Cancelled&) {
   return;
 } catch (const Disconnected&) {
   return;  // The attempt is ending.
 } catch (const std::exception& error) {
-  keeper.say(log::Level::kWarning, fmt::format("no more state is kept in this attempt: {}", error.what()));
+  cache.say(log::Level::kWarning, fmt::format("no more state is kept in this attempt: {}", error.what()));
 }
 
 }  // namespace dtrain::state

@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "commit_cache.hpp"
 #include "dtrain/launcher/state/server.hpp"
-#include "keeper.hpp"
 
 namespace dtrain::state {
 
@@ -14,6 +14,6 @@ namespace dtrain::state {
 ///  2. They gather the results. Unless every rank made sound parts of one step, the round is dropped.
 ///  3. Each copies the own parts of the node before it, and they gather again.
 ///  4. Only now is the commit before let go, so the loss of any one node at any moment leaves one whole.
-void run_session(Keeper& keeper, const Place& place, std::vector<UniqueFd> workers, int cancel);
+void run_session(CommitCache& cache, const Membership& membership, std::vector<UniqueFd> workers, int cancel);
 
 }  // namespace dtrain::state

@@ -53,7 +53,7 @@ void PartServer::answer(Connection client) try {
   return;  // The node that asked will say so.
 }
 
-std::shared_ptr<Buffer> fetch(const Card& node, const Commit& commit, const Part& part, int cancel,
+std::shared_ptr<Buffer> fetch(const NodeInfo& node, const Commit& commit, const Part& part, int cancel,
                               const std::function<std::shared_ptr<Buffer>(uint64_t)>& take) {
   Connection server = Connection::dial({node.host, node.port}, cancel, kServerSilenceMs);
   server.write(fmt::format("{} {} {}\n", node.secret, commit.name(), part.file_name()));

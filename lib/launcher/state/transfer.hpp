@@ -42,7 +42,7 @@ class PartServer {
 };
 
 /// Fills a buffer that `take` gives for the part's size. Throws as Connection does.
-std::shared_ptr<Buffer> fetch(const Card& node, const Commit& commit, const Part& part, int cancel,
+std::shared_ptr<Buffer> fetch(const NodeInfo& node, const Commit& commit, const Part& part, int cancel,
                               const std::function<std::shared_ptr<Buffer>(uint64_t)>& take);
 
 }  // namespace dtrain::state

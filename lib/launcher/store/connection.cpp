@@ -24,7 +24,8 @@ constexpr auto kQuietTime = std::chrono::milliseconds(500);
 
 }  // namespace
 
-Hub::Hub(asio::io_context& io, Server::ForeignHandler foreign_handler, Limits memory_limits, Access allowed)
+ServerState::ServerState(asio::io_context& io, Server::ForeignHandler foreign_handler, Limits memory_limits,
+                         Access allowed)
     : on_foreign(std::move(foreign_handler)),
       limits(memory_limits),
       access(allowed),
@@ -32,9 +33,9 @@ Hub::Hub(asio::io_context& io, Server::ForeignHandler foreign_handler, Limits me
            [this](Client& client) {
              released.push_back(static_cast<Connection&>(client).shared_from_this());
            }),
-      vigil(std::make_shared<Vigil>(io)) {}
+      busy_poll(std::make_shared<BusyPoll>(io)) {}
 
-bool Hub::admits(int socket) {
+bool ServerState::admits(int socket) {
   if (access == Access::kAnyone) return true;
   const std::optional<uid_t> user = os::peer_user(socket);
   if (user == ::geteuid() || user == uid_t{0}) return true;
@@ -45,12 +46,12 @@ bool Hub::admits(int socket) {
   return false;
 }
 
-void Hub::shed_memory() {
+void ServerState::shed_memory() {
   while (buffered_bytes + keys.lingering_bytes() > limits.buffered_bytes) {
-    const size_t fair_share = limits.buffered_bytes / std::max<size_t>(1, strangers.size() + clients.size());
+    const size_t fair_share = limits.buffered_bytes / std::max<size_t>(1, pending.size() + clients.size());
     const auto heavy = [&](const auto& connection) { return connection->weight() >= fair_share; };
-    auto found = std::ranges::find_if(strangers, heavy);
-    if (found == strangers.end()) {
+    auto found = std::ranges::find_if(pending, heavy);
+    if (found == pending.end()) {
       found = std::ranges::find_if(clients, heavy);
       if (found == clients.end()) return;
     }
@@ -58,23 +59,23 @@ void Hub::shed_memory() {
   }
 }
 
-void Connection::open(Hub& hub, Socket socket) {
-  const auto connection = std::make_shared<Connection>(hub, std::move(socket));
-  connection->place_ = hub.strangers.insert(hub.strangers.end(), connection);
+void Connection::open(ServerState& state, Socket socket) {
+  const auto connection = std::make_shared<Connection>(state, std::move(socket));
+  connection->place_ = state.pending.insert(state.pending.end(), connection);
   connection->read();
 }
 
 void Connection::close() {
-  if (!hub_) return;
-  Hub& hub = *std::exchange(hub_, nullptr);
-  hub.keys.cancel_wait(*this);
-  hub.buffered_bytes -= buffered_bytes_;
+  if (!state_) return;
+  ServerState& state = *std::exchange(state_, nullptr);
+  state.keys.cancel_wait(*this);
+  state.buffered_bytes -= buffered_bytes_;
   replies.consume(replies.size());
   quiet_.reset();
   error_code ignored;
   std::ignore = socket_.close(ignored);
   input_ = {};
-  (is_client_ ? hub.clients : hub.strangers).erase(place_);
+  (is_client_ ? state.clients : state.pending).erase(place_);
 }
 
 void Connection::read() {
@@ -82,7 +83,7 @@ void Connection::read() {
   socket_.async_read_some(asio::buffer(input_.bytes.get() + end_, input_.capacity - end_),
                           [self = shared_from_this()](error_code error, size_t bytes) {
                             if (error) self->close();
-                            if (self->hub_) self->received(bytes);
+                            if (self->state_) self->received(bytes);
                           });
   account();
 }
@@ -103,7 +104,7 @@ void Connection::make_room() {
 }
 
 void Connection::move_to_buffer_of(size_t capacity) {
-  Buffer& spare = hub_->spare;
+  Buffer& spare = state_->spare;
   const bool spare_fits = capacity <= spare.capacity && spare.capacity <= 2 * capacity;
   Buffer other = spare_fits ? std::exchange(spare, {})
                             : Buffer{std::make_unique_for_overwrite<char[]>(capacity), capacity};
@@ -113,22 +114,22 @@ void Connection::move_to_buffer_of(size_t capacity) {
 }
 
 void Connection::received(size_t bytes) {
-  hub_->vigil->on_request();
+  state_->busy_poll->on_request();
   end_ += bytes;
   streaming_ = end_ == input_.capacity;
   quiet_.reset();
   if (!std::exchange(has_spoken_, true)) {
     if (unread().starts_with(Server::kForeignFirstByte)) return hand_over();
-    if (!hub_->admits(socket_.native_handle())) return close();
+    if (!state_->admits(socket_.native_handle())) return close();
   }
   serve();
-  if (hub_ && unread().size() > kMaxRequestBytes + kSmallBuffer) close();
-  if (hub_) read();
-  if (hub_) hub_->shed_memory();
+  if (state_ && unread().size() > kMaxRequestBytes + kSmallBuffer) close();
+  if (state_) read();
+  if (state_) state_->shed_memory();
 }
 
 void Connection::hand_over() {
-  const Server::ForeignHandler on_foreign = hub_->on_foreign;
+  const Server::ForeignHandler on_foreign = state_->on_foreign;
   std::string first_bytes(unread());
   asio::ip::tcp::socket socket(std::move(socket_));
   close();
@@ -138,30 +139,30 @@ void Connection::hand_over() {
 }
 
 void Connection::serve() {
-  Hub& hub = *hub_;
+  ServerState& state = *state_;
   for (bool more = true; more;) {
     const bool valid = execute_requests();
     more = replies.size() >= kReplyBacklog;
     if (!flush() || !valid) close();
-    more = more && hub_ && !blocked_;
+    more = more && state_ && !blocked_;
   }
-  for (const auto& connection : hub.released) {
-    if (connection->hub_ && !connection->flush()) connection->close();
-    if (connection->hub_) connection->account();
+  for (const auto& connection : state.released) {
+    if (connection->state_ && !connection->flush()) connection->close();
+    if (connection->state_) connection->account();
   }
-  hub.released.clear();
+  state.released.clear();
 }
 
 bool Connection::execute_requests() {
   while (begin_ < end_ && replies.size() < kReplyBacklog) {
-    const Decoded decoded = decoder_.decode(unread(), hub_->request);
+    const Decoded decoded = decoder_.decode(unread(), state_->request);
     if (decoded == Decoded::kAmbiguous) await_rest_of_request();
     if (decoded != Decoded::kRequest) return decoded != Decoded::kInvalid;
     begin_ += decoder_.size();
-    Connections& from = std::exchange(is_client_, true) ? hub_->clients : hub_->strangers;
-    hub_->clients.splice(hub_->clients.end(), from, place_);
-    if (decoder_.old_client()) hub_->keys.cancel_wait(*this);
-    if (!hub_->keys.execute(*this, hub_->request)) return false;
+    Connections& from = std::exchange(is_client_, true) ? state_->clients : state_->pending;
+    state_->clients.splice(state_->clients.end(), from, place_);
+    if (decoder_.old_client()) state_->keys.cancel_wait(*this);
+    if (!state_->keys.execute(*this, state_->request)) return false;
   }
   return true;
 }
@@ -196,8 +197,8 @@ bool Connection::flush() {
     }
     socket_.async_wait(Socket::wait_write, [self = shared_from_this()](error_code) {
       self->blocked_ = false;
-      if (self->hub_) self->serve();
-      if (self->hub_) self->account();
+      if (self->state_) self->serve();
+      if (self->state_) self->account();
     });
   }
   return true;
@@ -205,7 +206,7 @@ bool Connection::flush() {
 
 void Connection::account() {
   const size_t bytes = input_.capacity + replies.own_bytes() + wait_bytes;
-  hub_->buffered_bytes += bytes - std::exchange(buffered_bytes_, bytes);
+  state_->buffered_bytes += bytes - std::exchange(buffered_bytes_, bytes);
 }
 
 }  // namespace dtrain::store

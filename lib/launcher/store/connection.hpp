@@ -8,9 +8,9 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/steady_timer.hpp>
 
-#include "dtrain/launcher/store/key_space.hpp"
+#include "busy_poll.hpp"
 #include "dtrain/launcher/store/server.hpp"
-#include "vigil.hpp"
+#include "key_space.hpp"
 
 namespace dtrain::store {
 
@@ -23,9 +23,9 @@ struct Buffer {
 };
 
 /// What the connections of one server share. It outlives every open one.
-struct Hub {
-  Hub(boost::asio::io_context& io, Server::ForeignHandler foreign_handler, Limits memory_limits,
-      Access allowed);
+struct ServerState {
+  ServerState(boost::asio::io_context& io, Server::ForeignHandler foreign_handler, Limits memory_limits,
+              Access allowed);
 
   bool admits(int socket);
   /// Closes connections until what they hold is within the limit.
@@ -36,10 +36,10 @@ struct Hub {
   Access access;
   bool has_refused = false;
   KeySpace keys;
-  Connections strangers;  ///< Yet to complete a request; the oldest first.
-  Connections clients;    ///< The one that was active longest ago first.
+  Connections pending;  ///< Yet to complete a request; the oldest first.
+  Connections clients;  ///< The one that was active longest ago first.
   size_t buffered_bytes = 0;
-  std::shared_ptr<Vigil> vigil;
+  std::shared_ptr<BusyPoll> busy_poll;
   Buffer spare;     ///< The last large buffer that was given up, whose pages are already mapped.
   Request request;  ///< Reused, to keep its capacity.
   std::vector<std::shared_ptr<Connection>> released;
@@ -54,8 +54,8 @@ class Connection : public Client, public std::enable_shared_from_this<Connection
       boost::asio::basic_stream_socket<boost::asio::ip::tcp, boost::asio::io_context::executor_type>;
 
   /// `socket` is in non-blocking mode.
-  static void open(Hub& hub, Socket socket);
-  Connection(Hub& hub, Socket socket) : hub_(&hub), socket_(std::move(socket)) {}
+  static void open(ServerState& state, Socket socket);
+  Connection(ServerState& state, Socket socket) : state_(&state), socket_(std::move(socket)) {}
 
   /// May destroy the connection.
   void close();
@@ -77,7 +77,7 @@ class Connection : public Client, public std::enable_shared_from_this<Connection
   bool flush();
   void account();
 
-  Hub* hub_;  ///< Null once closed.
+  ServerState* state_;  ///< Null once closed.
   Socket socket_;
   Connections::iterator place_;
   Decoder decoder_;

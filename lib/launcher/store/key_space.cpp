@@ -1,4 +1,4 @@
-#include "dtrain/launcher/store/key_space.hpp"
+#include "key_space.hpp"
 
 #include <algorithm>
 #include <cerrno>

@@ -1,4 +1,4 @@
-#include "dtrain/launcher/store/replies.hpp"
+#include "replies.hpp"
 
 #include <algorithm>
 #include <cstdint>

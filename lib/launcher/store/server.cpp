@@ -34,11 +34,11 @@ rlim_t first_reserved_descriptor() {
 class Server::Impl {
  public:
   Impl(asio::io_context& io, ForeignHandler on_foreign, Limits limits, Access access)
-      : io_(io), hub_(io, std::move(on_foreign), limits, access) {}
+      : io_(io), state_(io, std::move(on_foreign), limits, access) {}
 
   ~Impl() {
     reset();
-    while (!hub_.strangers.empty()) hub_.strangers.front()->close();
+    while (!state_.pending.empty()) state_.pending.front()->close();
   }
 
   void serve(tcp::acceptor acceptor) {
@@ -51,11 +51,11 @@ class Server::Impl {
   void stop_listening() { listeners_.clear(); }
 
   void reset() {
-    while (!hub_.clients.empty()) hub_.clients.front()->close();
-    for (const auto& connection : Connections(hub_.strangers)) {
+    while (!state_.clients.empty()) state_.clients.front()->close();
+    for (const auto& connection : Connections(state_.pending)) {
       if (connection->has_spoken()) connection->close();
     }
-    hub_.keys.clear();
+    state_.keys.clear();
   }
 
  private:
@@ -84,28 +84,28 @@ class Server::Impl {
     for (int count = 0; count < kAcceptBatch; ++count) {
       UniqueFd fd(
           ::accept4(listener.acceptor.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      if (!fd) return errno == EAGAIN || errno == ECONNABORTED || drop_oldest_stranger();
+      if (!fd) return errno == EAGAIN || errno == ECONNABORTED || drop_oldest_pending();
       if (std::cmp_greater_equal(fd.get(), reserved)) {
-        if (!drop_oldest_stranger()) continue;
+        if (!drop_oldest_pending()) continue;
         fd.reset(::fcntl(fd.get(), F_DUPFD_CLOEXEC, 0));  // Into the number that has come free.
       }
       Connection::Socket socket(io_.get_executor());
       error_code error;
       if (socket.assign(listener.protocol, fd.get(), error)) continue;
       fd.release();
-      Connection::open(hub_, std::move(socket));
+      Connection::open(state_, std::move(socket));
     }
     return true;
   }
 
-  bool drop_oldest_stranger() {
-    if (hub_.strangers.empty()) return false;
-    hub_.strangers.front()->close();
+  bool drop_oldest_pending() {
+    if (state_.pending.empty()) return false;
+    state_.pending.front()->close();
     return true;
   }
 
   asio::io_context& io_;
-  Hub hub_;
+  ServerState state_;
   std::vector<std::shared_ptr<Listener>> listeners_;
 };
 

@@ -1,7 +1,5 @@
 // The sweep's event loop: it keeps the slots busy, and does what the scheduler says.
 
-#include <sys/ioctl.h>
-
 #include <csignal>
 
 #include <fmt/ranges.h>
@@ -70,8 +68,8 @@ class Driver {
     const TrialProcess::Handlers handlers{
         .on_scores = [=, this](const channel::Scores& scores) { add(index, slot, scores); },
         .on_end = [=, this](const TrialProcess::Ending& ending) { end(index, slot, ending); }};
-    running_[slot] = std::make_unique<TrialProcess>(io_, slots_[slot].node, plan_.brief(index, slots_[slot]),
-                                                    environment_, handlers);
+    running_[slot] = std::make_unique<TrialProcess>(
+        io_, slots_[slot].node, plan_.launch_request(index, slots_[slot]), environment_, handlers);
   }
 
   void add(size_t index, size_t slot, const channel::Scores& scores) {
@@ -130,11 +128,8 @@ class Driver {
 
   /// The table stands below all else, and is drawn over in place.
   void draw() {
-    winsize size{};
-    if (::ioctl(console_.err().fd(), TIOCGWINSZ, &size) != 0 || size.ws_row == 0 || size.ws_col == 0) {
-      size = {.ws_row = 24, .ws_col = 80};
-    }
-    const std::vector<std::string> lines = live_table(plan_, scheduler_, size.ws_row, size.ws_col);
+    const auto [rows, columns] = os::window_size(console_.err().fd());
+    const std::vector<std::string> lines = live_table(plan_, scheduler_, rows, columns);
     if (lines != drawn_) {
       console_.err().write(this, fmt::format("{}{}\n", eraser(), fmt::join(lines, "\n")));
       drawn_ = lines;
@@ -153,9 +148,9 @@ class Driver {
   boost::asio::io_context io_{1};
   const Plan& plan_;
   const os::Environment& environment_;
-  Record record_;
-  Scheduler scheduler_;
-  std::vector<Slot> slots_;
+  TrialRecord record_;
+  TrialScheduler scheduler_;
+  std::vector<TrialSlot> slots_;
   std::vector<std::unique_ptr<TrialProcess>> running_;  ///< For each slot.
   std::set<size_t> broken_;
   std::set<std::string> notes_;

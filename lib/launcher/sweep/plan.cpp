@@ -64,14 +64,6 @@ const std::vector<std::string>& program_of(const CommandLine& line) {
   return line.program();
 }
 
-/// The line's flags, and then another program.
-std::vector<std::string> words_with(const CommandLine& line, const std::vector<std::string>& program) {
-  std::vector<std::string> words = line.words();
-  words.resize(words.size() - line.program().size());
-  words.append_range(program);
-  return words;
-}
-
 }  // namespace
 
 std::span<const options::Flag> flags() { return kFlags; }
@@ -98,7 +90,7 @@ Plan::Plan(const CommandLine& line, const os::Environment& environment)
   if (variables_.contains("CUDA_VISIBLE_DEVICES")) {
     throw UsageError("a sweep gives each trial its GPUs. To keep it to some, set CUDA_VISIBLE_DEVICES");
   }
-  workers_ = launch_.integer("nproc-per-node", 1, 1, 1024);
+  workers_ = launch_.integer("nproc-per-node", 1, 1, rendezvous::kMaxWorkersPerNode);
   launch_.set("nproc-per-node", std::to_string(workers_));
   launch_.set("standalone", "");
   launch_.set("redirects", "3");
@@ -138,7 +130,7 @@ std::vector<std::string> Plan::program_at(size_t trial, const fs::path& folder) 
   return program;
 }
 
-options::attachment::Brief Plan::brief(size_t trial, const Slot& slot) const {
+options::attachment::LaunchRequest Plan::launch_request(size_t trial, const TrialSlot& slot) const {
   const fs::path folder = absolute(folder_of(trial));
   CommandLine line = launch_;
   line.set("log-dir", folder / "logs");
@@ -146,20 +138,21 @@ options::attachment::Brief Plan::brief(size_t trial, const Slot& slot) const {
   std::vector<std::string> program = program_at(trial, folder);
   if (is_engine_) program.push_back("output=" + folder.native());
 
-  options::attachment::Brief brief{.folder = fs::current_path(),
-                                   .variables = variables_,
-                                   .words = words_with(line, program),
-                                   .cpus = slot.cpus};
-  brief.variables[channel::kTrialVariable] = folder;
-  if (sets_threads_) brief.variables.try_emplace("OMP_NUM_THREADS", std::to_string(slot.threads));
-  if (!slot.gpus.empty()) brief.variables["CUDA_VISIBLE_DEVICES"] = fmt::to_string(fmt::join(slot.gpus, ","));
-  return brief;
+  options::attachment::LaunchRequest launch_request{.folder = fs::current_path(),
+                                                    .variables = variables_,
+                                                    .words = line.words_with(program),
+                                                    .cpus = slot.cpus};
+  launch_request.variables[channel::kTrialVariable] = folder;
+  if (sets_threads_) launch_request.variables.try_emplace("OMP_NUM_THREADS", std::to_string(slot.threads));
+  if (!slot.gpus.empty())
+    launch_request.variables["CUDA_VISIBLE_DEVICES"] = fmt::to_string(fmt::join(slot.gpus, ","));
+  return launch_request;
 }
 
 std::string Plan::command_to_repeat(size_t trial) const {
   const fs::path folder = folder_of(trial) / "again";
   const std::vector<std::string> program = program_at(trial, folder);
-  std::vector<std::string> words = words_with(given_, program);
+  std::vector<std::string> words = given_.words_with(program);
   if (!program.front().starts_with('-')) words.erase(std::ranges::find(words, "--"));
   const bool names_folder = program != space_.words_at(points_[trial]);
   return fmt::format("{}dtrain launch {}",

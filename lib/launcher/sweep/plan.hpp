@@ -26,7 +26,7 @@ class Plan {
   const std::filesystem::path& folder() const { return folder_; }
   std::filesystem::path folder_of(size_t trial) const;
 
-  options::attachment::Brief brief(size_t trial, const Slot& slot) const;
+  options::attachment::LaunchRequest launch_request(size_t trial, const TrialSlot& slot) const;
   /// For a shell.
   std::string command_to_repeat(size_t trial) const;
 

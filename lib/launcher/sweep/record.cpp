@@ -24,7 +24,7 @@ constexpr const char* kTrialFile = "trial.json";
 std::optional<Trial> read_trial(const std::filesystem::path& file) try {
   const auto text = read_file(file);
   if (!text) return std::nullopt;
-  const auto json = nlohmann::json::parse(*text);
+  const auto json = parse_json(*text);
   if (json.at("format") > kTrialFormat) {
     throw Error("{} is from a newer dtrain. Upgrade this one", file.native());
   }
@@ -36,7 +36,7 @@ std::optional<Trial> read_trial(const std::filesystem::path& file) try {
 
 }  // namespace
 
-Record::Record(const Plan& plan) : plan_(plan) {
+TrialRecord::TrialRecord(const Plan& plan) : plan_(plan) {
   std::error_code failure;
   create_directories(plan.folder(), failure);
   lock_.reset(::open((plan.folder() / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
@@ -50,7 +50,7 @@ Record::Record(const Plan& plan) : plan_(plan) {
   }
 }
 
-std::vector<Trial> Record::load() const {
+std::vector<Trial> TrialRecord::load() const {
   std::vector<Trial> trials;
   for (const Point& point : plan_.points()) {
     const auto kept = read_trial(plan_.folder_of(trials.size()) / kTrialFile);
@@ -60,12 +60,12 @@ std::vector<Trial> Record::load() const {
   return trials;
 }
 
-void Record::prepare(size_t index) const {
+void TrialRecord::prepare(size_t index) const {
   remove_all(plan_.folder_of(index));
   create_directories(plan_.folder_of(index));
 }
 
-void Record::save(size_t index, const Trial& trial) const {
+void TrialRecord::save(size_t index, const Trial& trial) const {
   nlohmann::json json = trial;
   json["format"] = kTrialFormat;
   write_file_atomically(plan_.folder_of(index) / kTrialFile, dump_json(json) + '\n');

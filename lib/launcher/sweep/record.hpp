@@ -6,9 +6,9 @@
 namespace dtrain::sweep {
 
 /// A sweep's folder, which one process at a time may use. All of these throw Error.
-class Record {
+class TrialRecord {
  public:
-  explicit Record(const Plan& plan);
+  explicit TrialRecord(const Plan& plan);
 
   /// Every trial of the plan. One that did not finish and was not stopped early is waiting.
   std::vector<Trial> load() const;

@@ -16,26 +16,26 @@ constexpr size_t kMostOtherNames = 20;
 
 }  // namespace
 
-Scheduler::Scheduler(Goal goal, std::vector<Trial> trials)
+TrialScheduler::TrialScheduler(Goal goal, std::vector<Trial> trials)
     : goal_(std::move(goal)), trials_(std::move(trials)), chosen_(goal_.metrics.size()) {
   for (const Trial& trial : trials_) note(trial);
 }
 
-void Scheduler::note(const Trial& trial) {
+void TrialScheduler::note(const Trial& trial) {
   for (size_t place = 0; place < chosen_; ++place) {
     if (trial.curves.contains(goal_.metrics[place])) chosen_ = place;
   }
   if (trial.state == Trial::State::kFinished && !first_finished_) first_finished_ = &trial - trials_.data();
 }
 
-std::optional<size_t> Scheduler::start_next() {
+std::optional<size_t> TrialScheduler::start_next() {
   while (next_ < trials_.size() && trials_[next_].state != Trial::State::kWaiting) ++next_;
   if (next_ == trials_.size() || lacks_metric_) return std::nullopt;
   trials_[next_].state = Trial::State::kRunning;
   return next_;
 }
 
-bool Scheduler::append(Curve& curve, int64_t step, Value value) const {
+bool TrialScheduler::append(Curve& curve, int64_t step, Value value) const {
   curve.last = value;
   if (curve.reports++ % curve.spacing == 0 && value) curve.points.emplace_back(step, *value);
   if (curve.points.size() > kMostPoints) {
@@ -48,7 +48,7 @@ bool Scheduler::append(Curve& curve, int64_t step, Value value) const {
   return curve.reports == rung;
 }
 
-bool Scheduler::add(size_t index, const channel::Scores& scores) {
+bool TrialScheduler::add(size_t index, const channel::Scores& scores) {
   Trial& trial = trials_[index];
   trial.steps = scores.step;
   std::set<std::string> at_rung;
@@ -75,7 +75,7 @@ bool Scheduler::add(size_t index, const channel::Scores& scores) {
   return is_telling && is_behind(curve);
 }
 
-bool Scheduler::is_behind(const Curve& curve) const {
+bool TrialScheduler::is_behind(const Curve& curve) const {
   const size_t rung = curve.at_rungs.size() - 1;
   int64_t reached = 0;
   int64_t ahead = 0;
@@ -88,7 +88,7 @@ bool Scheduler::is_behind(const Curve& curve) const {
   return !curve.last || ahead * kReduction >= reached;
 }
 
-void Scheduler::end(size_t index, Trial::State state, double seconds, std::string cause) {
+void TrialScheduler::end(size_t index, Trial::State state, double seconds, std::string cause) {
   Trial& trial = trials_[index];
   if (state == Trial::State::kFinished && curve_of(trial).reports == 0) {
     lacks_metric_ = chosen_ == goal_.metrics.size();
@@ -106,24 +106,24 @@ void Scheduler::end(size_t index, Trial::State state, double seconds, std::strin
   note(trial);
 }
 
-void Scheduler::requeue(size_t index) {
+void TrialScheduler::requeue(size_t index) {
   trials_[index] = {trials_[index].point};
   next_ = std::min(next_, index);
 }
 
-const Curve& Scheduler::curve_of(const Trial& trial) const {
+const Curve& TrialScheduler::curve_of(const Trial& trial) const {
   static const Curve kNone;
   const auto found = trial.curves.find(metric());
   return found == trial.curves.end() ? kNone : found->second;
 }
 
-Value Scheduler::value_of(const Trial& trial) const { return curve_of(trial).last; }
+Value TrialScheduler::value_of(const Trial& trial) const { return curve_of(trial).last; }
 
-bool Scheduler::is_better(Value one, Value other) const {
+bool TrialScheduler::is_better(Value one, Value other) const {
   return one && (!other || (goal_.maximise ? *one > *other : *one < *other));
 }
 
-std::vector<size_t> Scheduler::ranking() const {
+std::vector<size_t> TrialScheduler::ranking() const {
   const auto tier = [&](const Trial& trial) {
     const bool was_stopped = trial.state == Trial::State::kStopped;
     return std::pair(trial.state, was_stopped ? -std::ssize(curve_of(trial).at_rungs) : 0);
@@ -138,7 +138,7 @@ std::vector<size_t> Scheduler::ranking() const {
   return order;
 }
 
-std::optional<size_t> Scheduler::best() const {
+std::optional<size_t> TrialScheduler::best() const {
   const size_t first = ranking().front();
   const bool counts = trials_[first].state <= Trial::State::kStopped && value_of(trials_[first]);
   return counts ? std::optional(first) : std::nullopt;

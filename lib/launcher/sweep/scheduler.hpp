@@ -48,10 +48,10 @@ struct Goal {
   std::optional<int64_t> grace;
 };
 
-class Scheduler {
+class TrialScheduler {
  public:
   /// Trials that have ended keep their place on the rungs.
-  Scheduler(Goal goal, std::vector<Trial> trials);
+  TrialScheduler(Goal goal, std::vector<Trial> trials);
 
   /// Marks the next waiting trial as running.
   std::optional<size_t> start_next();
@@ -66,8 +66,6 @@ class Scheduler {
   const std::vector<Trial>& trials() const { return trials_; }
   const std::string& metric() const { return goal_.metrics[std::min(chosen_, goal_.metrics.size() - 1)]; }
   Value value_of(const Trial& trial) const;
-  /// A trial has finished, and none has ever reported the metric: so none will.
-  bool lacks_metric() const { return lacks_metric_; }
 
   /// Best first: those that finished, and then those that got furthest.
   std::vector<size_t> ranking() const;
@@ -87,7 +85,7 @@ class Scheduler {
   size_t chosen_;  ///< Among goal_.metrics; their number until one is reported.
   std::optional<size_t> first_finished_;
   std::set<std::string> other_names_;  ///< That were reported, for a message.
-  bool lacks_metric_ = false;
+  bool lacks_metric_ = false;          ///< A trial has finished, and none has ever reported it: so none will.
 };
 
 }  // namespace dtrain::sweep

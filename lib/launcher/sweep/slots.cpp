@@ -13,19 +13,17 @@
 
 namespace dtrain::sweep {
 
-DTRAIN_JSON(Node, name, gpus, cpus, usable_cpus)
+DTRAIN_JSON(NodeResources, name, gpus, cpus, usable_cpus)
 
 namespace {
 
 constexpr double kSrunPatienceSeconds = 300;
 
-Node this_node(const os::Environment& environment) {
-  Node node{.cpus = os::allowed_cpus(), .usable_cpus = os::usable_cpus()};
-  const std::string listed = os::lookup(environment, "CUDA_VISIBLE_DEVICES").value_or("");
-  const std::vector<std::string_view> entries = split(listed, ',');
-  for (size_t index = 0, gpus = os::visible_gpus().size(); index < gpus; ++index) {
-    node.gpus.push_back(index < entries.size() ? std::string(trim(entries[index])) : std::to_string(index));
-  }
+NodeResources this_node(const os::Environment& environment) {
+  const size_t gpus = os::visible_gpus().size();
+  NodeResources node{
+      .gpus = os::gpu_ids(environment, gpus), .cpus = os::allowed_cpus(), .usable_cpus = os::usable_cpus()};
+  node.gpus.resize(gpus);  // CUDA stops at the first entry that names no GPU.
   return node;
 }
 
@@ -44,8 +42,8 @@ std::vector<std::string> srun_on(std::string_view nodes, size_t count) {
           os::own_executable()};
 }
 
-Slot share_of(const Node& node, int index, int slots, int workers) {
-  Slot slot{.node = node.name, .threads = std::max(node.usable_cpus / slots / workers, 1)};
+TrialSlot share_of(const NodeResources& node, int index, int slots, int workers) {
+  TrialSlot slot{.node = node.name, .threads = std::max(node.usable_cpus / slots / workers, 1)};
   for (int worker = 0; worker < workers && !node.gpus.empty(); ++worker) {
     slot.gpus.push_back(node.gpus[(index * workers + worker) % node.gpus.size()]);
   }
@@ -59,7 +57,7 @@ Slot share_of(const Node& node, int index, int slots, int workers) {
 }  // namespace
 
 std::string describe_node(const os::Environment& environment) {
-  Node node = this_node(environment);
+  NodeResources node = this_node(environment);
   node.name = os::lookup(environment, "SLURMD_NODENAME").value_or("");
   return dump_json(nlohmann::json(node));
 }
@@ -68,7 +66,7 @@ std::vector<std::string> dtrain_on(const std::string& node) {
   return node.empty() ? std::vector<std::string>{os::own_executable()} : srun_on(node, 1);
 }
 
-std::vector<Node> find_nodes(const os::Environment& environment) {
+std::vector<NodeResources> find_nodes(const os::Environment& environment) {
   const auto list = os::lookup(environment, "SLURM_JOB_NODELIST");
   if (!list || list == os::lookup(environment, "SLURMD_NODENAME")) return {this_node(environment)};
   if (cluster::is_slurm_task(environment) && os::lookup(environment, "SLURM_STEP_NUM_TASKS") != "1") {
@@ -79,23 +77,25 @@ std::vector<Node> find_nodes(const os::Environment& environment) {
   std::vector<std::string> command = srun_on(*list, count);
   command.emplace_back(kDescribeCommand);
   const std::string output = os::capture(command, environment, kSrunPatienceSeconds).output;
-  std::vector<Node> nodes;
+  std::vector<NodeResources> nodes;
   for (const std::string_view line : split(output, '\n')) {
-    const auto json = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (json.is_object()) nodes.push_back(json.get<Node>());
+    const auto json = parse_json(line, /*allow_exceptions=*/false);
+    if (json.is_object()) nodes.push_back(json.get<NodeResources>());
   }
   if (nodes.size() != count) {
     throw Error("cannot start {} on the nodes {}: {}. Put dtrain where all of them see it",
                 os::own_executable().native(), *list, trim(output));
   }
-  std::ranges::sort(nodes, {}, &Node::name);
+  std::ranges::sort(nodes, {}, &NodeResources::name);
   return nodes;
 }
 
-std::vector<Slot> divide(std::span<const Node> nodes, int workers, std::optional<int> count, int trials) {
-  const bool has_gpus = std::ranges::any_of(nodes, [](const Node& node) { return !node.gpus.empty(); });
+std::vector<TrialSlot> divide(std::span<const NodeResources> nodes, int workers, std::optional<int> count,
+                              int trials) {
+  const bool has_gpus =
+      std::ranges::any_of(nodes, [](const NodeResources& node) { return !node.gpus.empty(); });
   std::vector<int> room;
-  for (const Node& node : nodes) {
+  for (const NodeResources& node : nodes) {
     room.push_back(has_gpus ? static_cast<int>(node.gpus.size()) / workers
                             : std::max(node.usable_cpus / workers, 1));
   }
@@ -110,7 +110,7 @@ std::vector<Slot> divide(std::span<const Node> nodes, int workers, std::optional
   for (int left = std::min(count.value_or(all), trials); left > 0; --left) {
     ++taken[std::ranges::min(std::views::iota(size_t{0}, nodes.size()), {}, load)];
   }
-  std::vector<Slot> slots;
+  std::vector<TrialSlot> slots;
   for (const auto& [node, here] : std::views::zip(nodes, taken)) {
     for (int index = 0; index < here; ++index) slots.push_back(share_of(node, index, here, workers));
   }

@@ -9,7 +9,7 @@
 
 namespace dtrain::sweep {
 
-struct Node {
+struct NodeResources {
   std::string name;               ///< Slurm's; empty for this host, which needs no srun.
   std::vector<std::string> gpus;  ///< As CUDA_VISIBLE_DEVICES names them.
   std::vector<int> cpus;
@@ -17,7 +17,7 @@ struct Node {
 };
 
 /// What one trial at a time has to itself.
-struct Slot {
+struct TrialSlot {
   std::string node;
   std::vector<std::string> gpus;
   std::vector<int> cpus;  ///< Empty if it is not bound.
@@ -25,11 +25,12 @@ struct Slot {
 };
 
 /// Those of the Slurm allocation that this process is in, or else this host. Throws Error.
-std::vector<Node> find_nodes(const os::Environment& environment);
+std::vector<NodeResources> find_nodes(const os::Environment& environment);
 
 /// Gives each of a trial's `workers` a GPU, or without any a CPU. `count` is by default as many as fit. More
 /// share devices, and fewer have more CPUs. Throws UsageError.
-std::vector<Slot> divide(std::span<const Node> nodes, int workers, std::optional<int> count, int trials);
+std::vector<TrialSlot> divide(std::span<const NodeResources> nodes, int workers, std::optional<int> count,
+                              int trials);
 
 /// What starts this dtrain on a node.
 std::vector<std::string> dtrain_on(const std::string& node);

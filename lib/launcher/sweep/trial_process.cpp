@@ -31,8 +31,8 @@ void explain(const report::Report& report, TrialProcess::Ending& ending) {
 }  // namespace
 
 TrialProcess::TrialProcess(boost::asio::io_context& io, const std::string& node,
-                           const attachment::Brief& brief, const os::Environment& environment,
-                           Handlers handlers)
+                           const attachment::LaunchRequest& launch_request,
+                           const os::Environment& environment, Handlers handlers)
     : handlers_(std::move(handlers)),
       started_(monotonic_seconds()),
       is_remote_(!node.empty()),
@@ -40,7 +40,7 @@ TrialProcess::TrialProcess(boost::asio::io_context& io, const std::string& node,
   os::Pipe input = os::open_socket_pair();
   os::Pipe errors = os::open_pipe();
   orders_ = std::make_shared<os::LineSocket>(io, std::move(input.writer), 0);
-  orders_->send(encode(brief));
+  orders_->send(encode(launch_request));
   errors_ = std::make_shared<os::LineSocket>(io, std::move(errors.reader), kLongestReport);
   errors_->start({[this](std::string_view line) { read(line); }, [](int) {}});
 

@@ -25,8 +25,9 @@ class TrialProcess {
     std::function<void(const Ending&)> on_end;
   };
 
-  TrialProcess(boost::asio::io_context& io, const std::string& node, const options::attachment::Brief& brief,
-               const os::Environment& environment, Handlers handlers);
+  TrialProcess(boost::asio::io_context& io, const std::string& node,
+               const options::attachment::LaunchRequest& launch_request, const os::Environment& environment,
+               Handlers handlers);
 
   /// As `dtrain stop` would. Only a trial that was told so ends as stopped.
   void stop_early();

@@ -22,7 +22,7 @@ constexpr size_t kMostCurves = 200;
 
 const char* name_of(State state) { return kStateNames.at(std::to_underlying(state)); }
 
-std::string value_text(const Scheduler& scheduler, const Trial& trial) {
+std::string value_text(const TrialScheduler& scheduler, const Trial& trial) {
   if (const Value value = scheduler.value_of(trial)) return fmt::format("{:.5g}", *value);
   return trial.curves.contains(scheduler.metric()) ? "not finite" : "-";
 }
@@ -35,7 +35,7 @@ std::string settings_text(const Plan& plan, const Trial& trial) {
   return fmt::to_string(fmt::join(parts, " "));
 }
 
-std::string table_of(const Plan& plan, const Scheduler& scheduler, std::span<const size_t> indices) {
+std::string table_of(const Plan& plan, const TrialScheduler& scheduler, std::span<const size_t> indices) {
   std::vector<runs::Row> rows{{"TRIAL", "STATE", scheduler.metric(), "STEPS", "TIME"}};
   rows.front().append_range(plan.space().names());
   for (const size_t index : indices) {
@@ -48,7 +48,7 @@ std::string table_of(const Plan& plan, const Scheduler& scheduler, std::span<con
 }
 
 /// Each cause once, with the first trial that it ended.
-std::string failures_text(const Plan& plan, const Scheduler& scheduler) {
+std::string failures_text(const Plan& plan, const TrialScheduler& scheduler) {
   std::map<std::string, std::vector<size_t>> by_cause;
   for (const auto& [index, trial] : std::views::enumerate(scheduler.trials())) {
     if (trial.state == State::kFailed) by_cause[trial.cause].push_back(index);
@@ -62,7 +62,7 @@ std::string failures_text(const Plan& plan, const Scheduler& scheduler) {
   return text.empty() ? "" : "\n" + text;
 }
 
-std::string best_text(const Plan& plan, const Scheduler& scheduler) {
+std::string best_text(const Plan& plan, const TrialScheduler& scheduler) {
   const auto best = scheduler.best();
   if (!best) return fmt::format("No trial has ended with a finite {}.\n", scheduler.metric());
   return fmt::format("Best    trial {}, with the {} {}: {}\nRepeat  {}\nOutput  {}\n", *best + 1,
@@ -71,7 +71,7 @@ std::string best_text(const Plan& plan, const Scheduler& scheduler) {
                      plan.folder_of(*best).native());
 }
 
-std::string ranking_text(const Plan& plan, const Scheduler& scheduler, size_t most) {
+std::string ranking_text(const Plan& plan, const TrialScheduler& scheduler, size_t most) {
   std::vector<size_t> order = scheduler.ranking();
   std::erase_if(order, [&](size_t index) { return scheduler.trials()[index].state == State::kWaiting; });
   std::string text = table_of(plan, scheduler, std::span(order).first(std::min(order.size(), most)));
@@ -79,12 +79,12 @@ std::string ranking_text(const Plan& plan, const Scheduler& scheduler, size_t mo
   return text + failures_text(plan, scheduler);
 }
 
-nlohmann::ordered_json json_of(const Plan& plan, const Scheduler& scheduler, size_t index) {
+nlohmann::ordered_json json_of(const Plan& plan, const TrialScheduler& scheduler, size_t index) {
   const Trial& trial = scheduler.trials()[index];
   nlohmann::ordered_json json{{"trial", index + 1}};
   for (const auto& [name, text] : std::views::zip(plan.space().names(), trial.point)) {
-    json["settings"][name] =
-        nlohmann::json::accept(text) ? nlohmann::ordered_json::parse(text) : nlohmann::ordered_json(text);
+    json["settings"][name] = nlohmann::json::accept(text) ? parse_json<nlohmann::ordered_json>(text)
+                                                          : nlohmann::ordered_json(text);
   }
   json["metric"] = scheduler.value_of(trial);
   json["steps"] = trial.steps;
@@ -98,7 +98,7 @@ nlohmann::ordered_json json_of(const Plan& plan, const Scheduler& scheduler, siz
 
 }  // namespace
 
-std::string tally(const Scheduler& scheduler) {
+std::string tally(const TrialScheduler& scheduler) {
   std::vector<std::string> parts;
   for (const auto& [place, name] : std::views::enumerate(kStateNames)) {
     const auto count = std::ranges::count(scheduler.trials(), static_cast<State>(place), &Trial::state);
@@ -107,7 +107,7 @@ std::string tally(const Scheduler& scheduler) {
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
-std::string news_of(const Plan& plan, const Scheduler& scheduler, size_t index) {
+std::string news_of(const Plan& plan, const TrialScheduler& scheduler, size_t index) {
   const Trial& trial = scheduler.trials()[index];
   const std::string result =
       trial.state == State::kFailed
@@ -117,7 +117,7 @@ std::string news_of(const Plan& plan, const Scheduler& scheduler, size_t index) 
                                             name_of(trial.state), result));
 }
 
-std::vector<std::string> live_table(const Plan& plan, const Scheduler& scheduler, size_t rows,
+std::vector<std::string> live_table(const Plan& plan, const TrialScheduler& scheduler, size_t rows,
                                     size_t columns) {
   constexpr size_t kOtherLines = 3;  // The tally, the heading and the cursor's.
   const size_t room = std::max(rows, kOtherLines + 1) - kOtherLines;
@@ -136,12 +136,12 @@ std::vector<std::string> live_table(const Plan& plan, const Scheduler& scheduler
   return lines;
 }
 
-std::string result_text(const Plan& plan, const Scheduler& scheduler) {
+std::string result_text(const Plan& plan, const TrialScheduler& scheduler) {
   return report::printable(fmt::format("{}\n{}Curves  {}\n", ranking_text(plan, scheduler, kMostRankedLines),
                                        best_text(plan, scheduler), page_file(plan).native()));
 }
 
-std::string result_json(const Plan& plan, const Scheduler& scheduler) {
+std::string result_json(const Plan& plan, const TrialScheduler& scheduler) {
   const auto best = scheduler.best();
   nlohmann::ordered_json json{{"metric", scheduler.metric()},
                               {"mode", scheduler.goal().maximise ? "max" : "min"},
@@ -153,7 +153,7 @@ std::string result_json(const Plan& plan, const Scheduler& scheduler) {
   return dump_json(json, 1) + '\n';
 }
 
-std::string result_page(const Plan& plan, const Scheduler& scheduler) {
+std::string result_page(const Plan& plan, const TrialScheduler& scheduler) {
   std::vector<report::NamedCurve> curves;
   for (const size_t index : scheduler.ranking() | std::views::take(kMostCurves)) {
     const Trial& trial = scheduler.trials()[index];

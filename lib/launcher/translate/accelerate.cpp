@@ -43,7 +43,7 @@ size_t state_of(std::string question, const std::vector<std::string>& files) {
 }
 
 std::optional<Answer> parse_answer(std::string_view text) try {
-  return nlohmann::json::parse(text).get<Answer>();
+  return parse_json(text).get<Answer>();
 } catch (const nlohmann::json::exception&) {
   return std::nullopt;
 }

@@ -11,7 +11,7 @@
 #include "dtrain/launcher/cluster/hosts.hpp"
 #include "dtrain/launcher/options/flags.hpp"
 #include "dtrain/launcher/os/gpus.hpp"
-#include "dtrain/launcher/rendezvous/roster.hpp"
+#include "dtrain/launcher/rendezvous/rules.hpp"
 #include "launchers.hpp"
 
 namespace dtrain::translate {
@@ -28,12 +28,7 @@ bool is_this_host(std::string_view name) {
 
 /// GPUs that the user or a scheduler has hidden stay hidden, so there a slot is a place in the visible list.
 std::vector<std::string> local_gpus(const os::Environment& environment) {
-  if (const auto listed = os::lookup(environment, "CUDA_VISIBLE_DEVICES")) {
-    return split(*listed, ',') | std::ranges::to<std::vector<std::string>>();
-  }
-  std::vector<std::string> gpus(os::visible_gpus().size());
-  for (size_t index = 0; index < gpus.size(); ++index) gpus[index] = std::to_string(index);
-  return gpus;
+  return os::gpu_ids(environment, os::visible_gpus().size());
 }
 
 /// "a:0,2@b" as the slots of each host that it names. None stands for all.

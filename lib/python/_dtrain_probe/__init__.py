@@ -82,8 +82,8 @@ def _attach(settings: dict[str, str]) -> None:
 
         records = offer_place(settings["DTRAIN_HANDOVER"])
     from .channel import Channel
-    from .imports import ImportWatch, Recorder
-    from .witness import Witness
+    from .imports import ImportRecorder, ImportWatch
+    from .reporter import Reporter
 
     global worker_channel
     worker_channel = channel = Channel(settings["DTRAIN_CHANNEL"])
@@ -98,11 +98,11 @@ def _attach(settings: dict[str, str]) -> None:
 
         accelerate_hint.watch()
     may_restart = "DTRAIN_REGROUP" in settings
-    witness = Witness(channel, float(settings.get("DTRAIN_CHECK_INTERVAL", 15)), may_restart)
+    reporter = Reporter(channel, float(settings.get("DTRAIN_CHECK_INTERVAL", 15)), may_restart)
 
     def on_torch() -> None:
         global step_counter
-        step_counter = witness.watch_torch(on_first_step)
+        step_counter = reporter.watch_torch(on_first_step)
         if not may_restart:
             watch.end()
 
@@ -111,5 +111,5 @@ def _attach(settings: dict[str, str]) -> None:
             watch.end()
             channel.send("stepped")
 
-    watch = ImportWatch(Recorder(channel) if may_restart and records else None, on_torch)
+    watch = ImportWatch(ImportRecorder(channel) if may_restart and records else None, on_torch)
     watch.begin()

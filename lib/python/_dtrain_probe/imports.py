@@ -38,7 +38,7 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-class Recorder:
+class ImportRecorder:
     """Sends a step for each installed module that is imported other than by the loading of another.
 
     A step is a dict. It holds the module, where the user's code was, and what had changed in the process
@@ -123,7 +123,7 @@ class Recorder:
 class ImportWatch:
     """A finder that finds nothing of its own. It leaves sys.meta_path once the start is over."""
 
-    def __init__(self, recorder: Recorder | None, on_torch: Callable[[], None]) -> None:
+    def __init__(self, recorder: ImportRecorder | None, on_torch: Callable[[], None]) -> None:
         self._recorder = recorder
         self._on_torch = on_torch
         self._thread = _thread.get_ident()
@@ -183,7 +183,7 @@ class ImportWatch:
         except Exception:
             return
 
-    def _guarded(self, work: Callable[[Recorder], Any]) -> Any:
+    def _guarded(self, work: Callable[[ImportRecorder], Any]) -> Any:
         """The steps so far stay true if the recording ends here."""
         if self._recorder is None or not self._records():
             return None

@@ -1,4 +1,4 @@
-"""The worker's end of the launcher's keeper. Its messages are in dtrain/common/kept_state.hpp."""
+"""The worker's end of the launcher's state server. Its messages are in dtrain/common/kept_state.hpp."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class Launcher:
         if buffers and buffers["own"]:
             known = [*self._memories["own"].values(), *self._memories["shared"].values()]
             memories = [self._map(kind, buffers[kind], draft) for kind, draft in drafts.items()]
-            if any(each not in known for each in memories):  # That is rare, so the pace leaves its cost out.
+            if any(each not in known for each in memories):  # That is rare, so its cost is left out.
                 start = time.perf_counter() - preparing
 
             def tell(copied: Copied) -> None:

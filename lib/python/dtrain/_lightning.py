@@ -12,9 +12,9 @@ import operator
 import os
 from typing import Any
 
+from ._committer import END_PATIENCE_SECONDS, Committer
 from ._data import Place
 from ._errors import StateError
-from ._keeper import END_PATIENCE_SECONDS, Keeper
 
 
 def protect_lightning(
@@ -63,8 +63,8 @@ class _Hooks:
         if stage != "fit" or self._is_set_up:
             return
         self._is_set_up, self._trainer = True, trainer
-        self._keeper = Keeper(self._folder, "lightning.Trainer")
-        self._resumed = self._keeper.notes
+        self._committer = Committer(self._folder, "lightning.Trainer")
+        self._resumed = self._committer.notes
         if self._resumed:
             trainer._checkpoint_connector.resume_start = lambda *_, **__: None  # A ckpt_path is older.
         self._process_dataloader = trainer.strategy.process_dataloader
@@ -90,7 +90,7 @@ class _Hooks:
     def on_train_start(self, trainer: Any, module: Any) -> None:
         objects = {**self._objects, "model": trainer.strategy.model, "precision": trainer.precision_plugin}
         objects.update((f"optimizer{index or ''}", each) for index, each in enumerate(trainer.optimizers))
-        self._keeper.attach({**objects, "schedulers": _Schedulers(trainer)})
+        self._committer.attach({**objects, "schedulers": _Schedulers(trainer)})
         self._start_pass = trainer.fit_loop.epoch_loop.on_run_start
         trainer.fit_loop.epoch_loop.on_run_start = self._on_pass
         if self._resumed:
@@ -131,9 +131,9 @@ class _Hooks:
         epochs = trainer.fit_loop.epoch_progress.state_dict()
         self._restore_counters()
         trainer.fit_loop.epoch_progress.load_state_dict(epochs)
-        assert self._keeper.saved is not None
-        self._keeper.saved.load_into(self._keeper.objects)  # Undoes a second on_train_epoch_start.
-        place.resume(self._resumed, self._keeper.ranks.size)
+        assert self._committer.saved is not None
+        self._committer.saved.load_into(self._committer.objects)  # Undoes a second on_train_epoch_start.
+        place.resume(self._resumed, self._committer.ranks.size)
         if place.used != self._resumed["data"]["used"]:
             progress = trainer.fit_loop.epoch_loop.batch_progress.current
             progress.reset()
@@ -157,13 +157,13 @@ class _Hooks:
         self._places[0].end_resume()
         if trainer.global_step != self._step:
             self._step = trainer.global_step
-            self._keeper.commit(self._step, self._notes, max(trainer.max_steps, 0))
+            self._committer.commit(self._step, self._notes, max(trainer.max_steps, 0))
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._places[0].advance()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._keeper.force(
+        self._committer.force(
             trainer.global_step, lambda: {**self._notes(), "ended": True}, END_PATIENCE_SECONDS
         )
 

@@ -24,7 +24,7 @@ class Figures:
     def __init__(self) -> None:
         self._step = 0
         self._total_steps = 0
-        self._counts_steps = True  # The optimizer's, or else the calls, until a keeper tells of them.
+        self._counts_steps = True  # The optimizer's, or else the calls, until a committer tells of them.
         self._values: dict[str, SupportsFloat] = {}
         self._next_send = 0.0
         self._has_news = False

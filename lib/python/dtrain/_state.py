@@ -11,9 +11,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from ._committer import END_PATIENCE_SECONDS, Committer
 from ._data import Place, length_of
 from ._errors import StateError
-from ._keeper import END_PATIENCE_SECONDS, Keeper
 from ._random import RandomState, get_random, set_random
 from ._sharded import local
 
@@ -28,13 +28,13 @@ class State:
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, **objects: Any) -> None:
-        self._keeper = Keeper(folder, "dtrain.State")
-        self._resumed = self._keeper.notes
-        self.step: int = self._keeper.saved.step if self._keeper.saved else 0
+        self._committer = Committer(folder, "dtrain.State")
+        self._resumed = self._committer.notes
+        self.step: int = self._committer.saved.step if self._committer.saved else 0
         """The commits so far."""
         self.epoch: int = self._resumed.get("epoch", 0)
         """The pass that batches() is in, or goes on with."""
-        self._keeper.attach(objects)
+        self._committer.attach(objects)
         if self._resumed.get("random"):
             set_random(self._resumed["random"])
 
@@ -46,7 +46,7 @@ class State:
         self._at_last_commit: tuple[list[int], RandomState] | None = None
         self._tensors = [
             local(each)
-            for module in self._keeper.objects.modules
+            for module in self._committer.objects.modules
             for each in (*module.parameters(), *module.buffers())
         ]
         self._pid = os.getpid()
@@ -64,7 +64,7 @@ class State:
         self._commits_by_hand = True
         self._commit()
         if force:
-            self._keeper.force(self.step, self._notes)
+            self._committer.force(self.step, self._notes)
         if self._commits_at_exit and self._place is None:
             self._stepped.clear()
             self._at_last_commit = self._versions(), get_random()
@@ -107,7 +107,7 @@ class State:
                         place.loader.state_dict()
                     )  # Once it has run out, it would begin a new pass.
         if ends_on_commit:
-            self._keeper.force(
+            self._committer.force(
                 self.step, lambda: {**self._notes(), "loader": loader_state}, END_PATIENCE_SECONDS
             )
         self.epoch = max(self.epoch, epochs)
@@ -121,8 +121,8 @@ class State:
                 if place.sees_indices or place.has_state
                 else place.watch(iter(place.loader))
             )
-        place.resume(resumed, self._keeper.ranks.size)
-        if place.has_state and resumed["ranks"] == self._keeper.ranks.size:
+        place.resume(resumed, self._committer.ranks.size)
+        if place.has_state and resumed["ranks"] == self._committer.ranks.size:
             place.loader.load_state_dict(resumed["loader"])
             # Accelerate's would begin the next pass.
             has_ended = hasattr(place.loader, "base_dataloader") and place.used == resumed["data"]["length"]
@@ -136,7 +136,7 @@ class State:
 
     def _commit(self) -> None:
         self.step += 1
-        self._keeper.commit(self.step, self._notes)
+        self._committer.commit(self.step, self._notes)
 
     def _notes(self) -> dict[str, Any]:
         if self._place is None:
@@ -150,7 +150,7 @@ class State:
         }
 
     def _watch_optimizers(self) -> None:
-        for index, optimizer in enumerate(() if self._has_hooks else self._keeper.objects.optimizers):
+        for index, optimizer in enumerate(() if self._has_hooks else self._committer.objects.optimizers):
             if not hasattr(optimizer, "register_step_post_hook"):
                 raise StateError(
                     "dtrain.State needs PyTorch 2.0 or later to see an optimizer's steps. Upgrade it"
@@ -163,7 +163,7 @@ class State:
 
     def _has_updated(self) -> bool:
         """An optimizer has stepped on this batch, and none is left in the middle of an accumulation."""
-        optimizers = self._keeper.objects.optimizers
+        optimizers = self._committer.objects.optimizers
         idle = (each for index, each in enumerate(optimizers) if index not in self._stepped)
         parameters = (
             parameter for each in idle for group in each.param_groups for parameter in group["params"]
@@ -179,4 +179,4 @@ class State:
             return
         versions, random = self._at_last_commit
         if versions == self._versions() and not self._stepped:
-            self._keeper.finish(self.step, lambda: {**self._notes(), "random": random})
+            self._committer.finish(self.step, lambda: {**self._notes(), "random": random})

@@ -16,9 +16,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ._committer import END_PATIENCE_SECONDS, Committer
 from ._data import Place, length_of
 from ._errors import StateError
-from ._keeper import END_PATIENCE_SECONDS, Keeper
 from ._log import TRIAL_FOLDER, figures
 
 # The running sums behind the losses that it logs.
@@ -67,8 +67,8 @@ class Protection(TrainerCallback):  # type: ignore[misc]
     def _protected_train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         trainer = self._trainer
         trainer.train = self._train
-        self._keeper = Keeper(self._folder, "transformers.Trainer")
-        self._resumed = self._keeper.notes
+        self._committer = Committer(self._folder, "transformers.Trainer")
+        self._resumed = self._committer.notes
         self._ignores_skip = trainer.args.ignore_data_skip
         if self._resumed:
             self._checkpoint = tempfile.TemporaryDirectory(prefix="dtrain-")
@@ -96,7 +96,7 @@ class Protection(TrainerCallback):  # type: ignore[misc]
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
         }
-        self._keeper.attach({**self._objects, **objects})
+        self._committer.attach({**self._objects, **objects})
         self._place = Place(train_dataloader)
         if length_of(train_dataloader) is None:
             self._stream = _Stream(trainer, self._place, self._resumed)
@@ -119,17 +119,17 @@ class Protection(TrainerCallback):  # type: ignore[misc]
             self._trainer.get_batch_samples = lambda *_, **__: ([], None)
         if not resumed:
             return self._place.begin()
-        same_pass = resumed["epoch"] == self._epoch and resumed["ranks"] == self._keeper.ranks.size
+        same_pass = resumed["epoch"] == self._epoch and resumed["ranks"] == self._committer.ranks.size
         if same_pass and not args.ignore_data_skip:
             self._place.set_epoch(self._epoch)
         else:
             resumed["data"] = {"used": 0, "fetched": 0, "length": None, "start": None, "ahead": []}
-        self._place.resume(resumed, self._keeper.ranks.size, drops=False)
+        self._place.resume(resumed, self._committer.ranks.size, drops=False)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._place.end_resume()
         if not self._accumulates:  # As it may across the end of a stream.
-            self._keeper.commit(state.global_step, self._notes, state.max_steps)
+            self._committer.commit(state.global_step, self._notes, state.max_steps)
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         self._accumulates = True
@@ -146,7 +146,7 @@ class Protection(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not args.load_best_model_at_end:  # Those weights are not the optimizer's.
-            self._keeper.force(
+            self._committer.force(
                 state.global_step,
                 lambda: {**self._notes(), "ended_at": state.max_steps},
                 END_PATIENCE_SECONDS,

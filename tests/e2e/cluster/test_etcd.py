@@ -156,7 +156,7 @@ def test_a_coordinator_that_alone_has_lost_etcd_hands_the_job_on(hosts):
     assert nodes[0].wait() == 143
 
 
-def test_a_coordinator_that_reaches_etcd_and_too_few_nodes_leaves_the_seat_to_them(hosts):
+def test_a_coordinator_that_reaches_etcd_and_too_few_nodes_leaves_the_lock_to_them(hosts):
     a, b, c = (hosts(host, "2:3") for host in range(3))
     assert [node.worker(0)[1] for node in (a, b, c)] == [0, 1, 2]
     hosts.network.drop(0, f"ip saddr != {hosts.network.address(3)}")

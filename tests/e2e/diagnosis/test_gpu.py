@@ -51,13 +51,20 @@ def test_the_doctor_finds_the_gpu_and_nccl(box):
 
 @pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 2)])
 @pytest.mark.parametrize(
-    ("fault", "kind", "words"),
-    [("memory", "out-of-memory", "CUDA out of memory"), ("index", "exception", "device-side assert")],
+    ("fault", "kinds", "words"),
+    [
+        ("memory", ["out-of-memory"], "CUDA out of memory"),
+        (
+            "index",
+            ["exception", "signal"],
+            "device-side assert",
+        ),  # Gloo's thread may meet it first, and abort.
+    ],
 )
-def test_a_real_cuda_error_is_blamed_on_its_rank(box, backend, ranks, fault, kind, words):
-    box.launch("--nproc-per-node", ranks, box.write("train.py", TRAIN), backend, fault, status=1)
+def test_a_real_cuda_error_is_blamed_on_its_rank(box, backend, ranks, fault, kinds, words):
+    box.launch("--nproc-per-node", ranks, box.write("train.py", TRAIN), backend, fault, status=None)
     cause = box.report()["attempts"][0]["root_cause"]
-    assert (cause["kind"], cause["ranks"]) == (kind, [ranks - 1])
+    assert cause["kind"] in kinds and cause["ranks"] == [ranks - 1]
     assert words in cause["message"] and cause["hint"]
 
 

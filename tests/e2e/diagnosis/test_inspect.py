@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from diagnosis.faults import ENGINE_JOB, WORKERS
-from harness import TORCHRUN, eventually, free_port, needs_engine
+from harness import TORCHRUN, eventually, free_port, needs_engine, variant
 
 MARKUP = "<img src=x onerror=document.title='owned'></pre><script>document.write('<blink>')</script>"
 TRAIN = WORKERS / "train.py"
@@ -100,8 +100,8 @@ def verdict_on(box, program, *arguments, **options):
     [
         ([], "slow-exit", "exception", "ValueError: corrupt shard 17"),
         (["--tee", 3], "import", "exception", "ModuleNotFoundError"),
-        ([], "segfault", "signal", "SIGSEGV"),
-        ([], "hang", "hang", "for rank 1"),
+        variant([], "segfault", "signal", "SIGSEGV"),
+        variant([], "hang", "hang", "for rank 1"),
     ],
 )
 def test_torchruns_log(box, flags, fault, kind, words):

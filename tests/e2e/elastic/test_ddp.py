@@ -36,6 +36,7 @@ def flags(host):
     return "--max-restarts", 3, "--node-rank", host, "--rdzv-conf", f"is_host={host == 0}"
 
 
+@pytest.mark.variant
 def test_on_loopback(cluster, box):
     script = box.write("ddp.py", DDP)
 

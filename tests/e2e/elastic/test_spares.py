@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from harness import variant
 from nodes import spares_of
 
 REPORT = """
@@ -59,7 +60,7 @@ def restart(job, workers=1):
     return seen(job, len(before) + workers)[len(before) :]
 
 
-@pytest.mark.parametrize("program", [["train.py"], ["-m", "train"]])
+@pytest.mark.parametrize("program", [["train.py"], variant(["-m", "train"])])
 def test_a_warm_start_sees_what_a_cold_one_does(box, program):
     script(box, before="import argparse, numpy")
     workers = 2 if len(program) == 1 else 1
@@ -259,32 +260,32 @@ def test_hugging_face_and_lightning_are_loaded(box):
     assert "restarts will" not in job.output
 
 
-def test_the_files_on_disk_at_the_restart_are_the_ones_that_run(box):
-    script(box)
-    job = launch(box)
+def test_the_files_on_disk_at_the_restart_are_the_ones_that_run(box, installed):
+    small_script(box, "import package")
+    job = launch(box, **installed(package=PACKAGE + "    import dill", dill=""))
     job.expect("the spares are ready")
-    script(box, version=2)
-    assert [(each["warm"], each["version"]) for each in restart(job)] == [(False, 2)]
+    small_script(box, "import package\nos.environ['SETTING'] = 'new'")
+    assert [(each["warm"], each["setting"]) for each in restart(job)] == [(False, "new")]
     job.expect("this start is cold: train.py has changed")
 
     job.expect("the spares are ready", 2)
-    box.write("dill.py", "from pickle import *\ndef extend(use_dill): pass")
+    box.write("dill.py", "")
     assert not restart(job)[0]["warm"]
     job.expect("dill.py now hides a module")
 
 
-def test_spares_can_be_turned_off(box):
-    script(box)
-    job = launch(box, "--no-warm-spares")
+def test_spares_can_be_turned_off(box, installed):
+    small_script(box, "import package")
+    job = launch(box, "--no-warm-spares", **installed(package=PACKAGE))
     assert not restart(job)[0]["warm"]
     assert "spare" not in job.output.replace(str(box.folder), "").replace("test_spares", "")
 
 
-def test_a_spare_is_the_oom_killers_first_choice_until_it_is_a_worker(box):
+def test_a_spare_is_the_oom_killers_first_choice_until_it_is_a_worker(box, installed):
     def score(pid):
         return Path(f"/proc/{pid}/oom_score_adj").read_text()
 
-    job = launch(box, program=[script(box)])
+    job = launch(box, program=[small_script(box, "import package")], **installed(package=PACKAGE))
     job.expect("the spares are ready")
     (spare,) = spares_of(box, job)
     assert score(spare) == "1000\n"
@@ -292,13 +293,13 @@ def test_a_spare_is_the_oom_killers_first_choice_until_it_is_a_worker(box):
     assert score(spare) == score(job.pid)
 
 
-def test_no_spare_is_loaded_for_the_last_attempt(box):
-    path = script(box, after="import torch._dynamo")
-    last = box.start("launch", "--max-restarts", 1, path, env={"LOGLEVEL": "DEBUG"})
+def test_no_spare_is_loaded_for_the_last_attempt(box, installed):
+    path, env = small_script(box, "import package"), installed(package=PACKAGE)
+    last = box.start("launch", "--max-restarts", 1, path, env={"LOGLEVEL": "DEBUG", **env})
     last.expect("the spares are ready")
     assert restart(last)[0]["warm"]
     # A job that has restarts left measures out the time in which they would have been loaded.
-    other = launch(box, program=[box.write("other.py", path.read_text())])
+    other = launch(box, program=[box.write("other.py", path.read_text())], **env)
     other.expect("the spares are ready")
     assert box.run("-c", "-f", str(path), program="pgrep").stdout == "2\n"  # The launcher and its worker.
 

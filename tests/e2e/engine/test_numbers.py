@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from harness import variant
 from jobs import Job, arrays, conv, layer, linear, sequential
 from reference import Reference
 from safetensors.torch import save_file
@@ -89,7 +90,7 @@ def stored(chance, array, bytes_allowed):
     return array.astype(chance.choice(["i1", "i2", ">i2", "i4", "i8", *unsigned])), array
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", [*range(24), *map(variant, range(24, 48))])
 def test_a_random_job_gives_the_numbers_of_pytorch(box, seed):
     chance, numbers = random.Random(seed), np.random.default_rng(seed)
     model, inputs, shape, axis = random_case(chance, numbers)

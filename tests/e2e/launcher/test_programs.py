@@ -1,6 +1,7 @@
 """Programs that know nothing of dtrain run under it unchanged."""
 
 import pytest
+from harness import variant
 
 DDP = """
     import os, signal
@@ -36,7 +37,7 @@ def test_ddp_survives_a_kill_in_each_of_three_attempts(box):
     ]
 
 
-@pytest.mark.parametrize("script", ["test_script", "test_ops", "test_sync"])
+@pytest.mark.parametrize("script", ["test_script", variant("test_ops"), variant("test_sync")])
 def test_accelerates_own_tests(box, script):
     module = f"accelerate.test_utils.scripts.{script}"
     # They draw unseeded data, and now and then fail when two gradients that should differ come out alike.

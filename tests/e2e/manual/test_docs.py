@@ -21,7 +21,7 @@ def blocks(language):
 
 
 @pytest.mark.parametrize(
-    "block", [each for each in blocks("sh") if re.search(r"(?m)^(srun )?dtrain ", each.values[0])]
+    "block", [each for each in blocks("sh") if re.search(r"(?m)^(srun |uv run )?dtrain ", each.values[0])]
 )
 def test_commands(box, block):
     if ".yaml" in block:

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from harness import BUILD, ROOT
+from harness import BUILD, ROOT, variant
 
 needs_gpu = pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="there is no GPU")
 STAND_INS = BUILD / "tests/engine"
@@ -24,7 +24,7 @@ def two_ranks(request, box, scripts):
     return ("--nproc-per-node", 2)
 
 
-@pytest.mark.parametrize("shardings", [("none", "parameters"), ("optimizer", "gradients")])
+@pytest.mark.parametrize("shardings", [("none", "parameters"), variant(("optimizer", "gradients"))])
 def test_models_that_are_hard_to_train(box, scripts, two_ranks, shardings):
     output = box.launch(*two_ranks, scripts / "compare.py", *shardings).stdout
     assert output.count("agrees") == 5 * 2 * 2 and "CPU" not in output
@@ -37,7 +37,7 @@ def test_ranks_that_call_different_blocks_save_nothing(box, scripts, two_ranks):
     assert not list(box.folder.glob("out/**/*.safetensors"))
 
 
-@pytest.mark.parametrize("shard", ["none", "parameters"])
+@pytest.mark.parametrize("shard", [variant("none"), "parameters"])
 def test_kills_give_the_unbroken_bits(box, scripts, two_ranks, shard):
     for output, kills in (("unbroken", ""), ("broken", "1 6,0 3")):
         box.launch(

@@ -7,7 +7,7 @@ import shutil
 import sys
 
 import pytest
-from harness import ROOT
+from harness import ROOT, variant
 
 RESTARTS = ("--max-restarts", 9, "--restart-backoff", 0)
 PICTURES = {
@@ -29,7 +29,7 @@ def job(box, scripts):
     return box.write("job.json", json.dumps(PICTURES))
 
 
-@pytest.mark.parametrize("shard", ["none", "parameters"])
+@pytest.mark.parametrize("shard", ["none", variant("parameters")])
 def test_random_kills_give_the_unbroken_bits(box, scripts, shard):
     unbroken = box.launch("--nproc-per-node", 2, scripts / "noisy.py", "unbroken", shard).stdout
     dice = random.Random(shard)

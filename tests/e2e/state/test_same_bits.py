@@ -5,14 +5,14 @@ import re
 import signal
 
 import pytest
-from harness import ROOT, TORCHRUN
+from harness import ROOT, TORCHRUN, variant
 from nodes import QUICK_SILENCE, Network
 from runs import SCRIPTS, SLOW, beginnings, bits, run
 
 
 @pytest.mark.parametrize(
     ("kind", "ranks", "env"),
-    [("ddp", 3, {}), ("ddp", 2, {"LOADER_WORKERS": 1}), ("fsdp", 2, {}), ("accelerate", 2, {})],
+    [("ddp", 2, {"LOADER_WORKERS": 1}), ("fsdp", 2, {}), variant("ddp", 3, {}), variant("accelerate", 2, {})],
 )
 def test_a_loop(box, kind, ranks, env):
     env = env | {"EPOCHS": 2 * ranks}
@@ -37,6 +37,7 @@ def test_a_trainer(box, script):
     assert (beginnings(again), bits(again)) == ([], bits(unbroken))
 
 
+@pytest.mark.variant
 def test_a_trainer_on_a_stream(box):
     unbroken = run(box, 2, "hugging_face.py", restarts=0, UNPROTECTED=1, STREAM=1)
     broken = run(box, 2, "hugging_face.py", KILLS=json.dumps([[23, [1]]]), STREAM=1, **SLOW)

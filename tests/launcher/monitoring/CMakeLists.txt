@@ -1,1 +1,1 @@
-dtrain_unit_tests(monitoring SOURCES history_test.cpp speed_watch_test.cpp top_test.cpp LINK dtrain::agent)
+dtrain_unit_tests(monitoring SOURCES history_test.cpp straggler_detector_test.cpp top_test.cpp LINK dtrain::agent)

@@ -1,6 +1,7 @@
 # Unlike the cases, the simulation is optimised.
 add_library(simulation STATIC referee.cpp simulation.cpp world.cpp world_network.cpp)
 dtrain_compile_options(simulation)
+dtrain_reuse_header(simulation dtrain_launcher_headers)
 target_link_libraries(simulation PUBLIC dtrain::rendezvous)
 
 dtrain_unit_tests(rendezvous
@@ -11,7 +12,7 @@ add_executable(simulate simulate.cpp)
 add_executable(coordinator_bench ${PROJECT_SOURCE_DIR}/tests/bench/coordinator_bench.cpp)
 foreach(program simulate coordinator_bench)
   dtrain_compile_options(${program})
-  target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  dtrain_reuse_header(${program} dtrain_launcher_headers)
   target_link_libraries(${program} PRIVATE simulation)
   set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endforeach()

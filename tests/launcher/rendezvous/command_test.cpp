@@ -1,18 +1,17 @@
-#include "dtrain/launcher/rendezvous/command.hpp"
-
 #include <catch2/catch_test_macros.hpp>
 
+#include "dtrain/launcher/rendezvous/command_digest.hpp"
 #include "dtrain/launcher/rendezvous/messages.hpp"
 
 namespace dtrain::rendezvous {
 namespace {
 
-Command command(const std::vector<std::string>& words) { return Command::of(words); }
+CommandDigest command(const std::vector<std::string>& words) { return CommandDigest::of(words); }
 
 }  // namespace
 
 TEST_CASE("a difference between command lines is named by its flag, key or place") {
-  const Command ours = command({"train.py", "--lr", "0.1", "--name=a", "seed=1", "data"});
+  const CommandDigest ours = command({"train.py", "--lr", "0.1", "--name=a", "seed=1", "data"});
   CHECK(ours.mismatch(ours).empty());
   CHECK(ours.mismatch(command({"other.py"})) == "the program");
   CHECK(ours.mismatch(command({"train.py", "--lr", "0.2"})) == "--lr");
@@ -23,7 +22,7 @@ TEST_CASE("a difference between command lines is named by its flag, key or place
 }
 
 TEST_CASE("a widened command matches any value where its founders differed, and only there") {
-  Command pattern = command({"train.py", "--host", "a", "--lr", "1"});
+  CommandDigest pattern = command({"train.py", "--host", "a", "--lr", "1"});
   pattern.widen(command({"train.py", "--host", "b", "--lr", "1", "--verbose"}));
   CHECK(pattern.mismatch(command({"train.py", "--host", "c", "--lr", "1"})).empty());
   CHECK(pattern.mismatch(command({"train.py", "--host", "a", "--lr", "2"})) == "--lr");
@@ -32,7 +31,7 @@ TEST_CASE("a widened command matches any value where its founders differed, and 
 TEST_CASE("no value crosses the wire, and a long command line takes bounded room") {
   std::vector<std::string> words{"train.py", "--token", "sesame", "key=sesame", "sesame==", "--also=sesame"};
   words.resize(100'000, "sesame");
-  const Command ours = command(words);
+  const CommandDigest ours = command(words);
   const std::string line = encode(Up(Join{.command = ours}));
   CHECK(!line.contains("sesame"));
   CHECK(line.size() < 20'000);

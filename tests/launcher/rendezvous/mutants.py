@@ -17,14 +17,19 @@ MUTANTS = [
     (
         "comparing command lines",
         3,
-        "command.cpp",
+        "command_digest.cpp",
         {"ours.digest.empty() || ours.digest == theirs.digest": "true"},
     ),
-    ("announcing a successor at the endpoint", 1, "link_search.cpp", {'rival_address_ = "";': "{}"}),
+    (
+        "announcing a successor at the endpoint",
+        1,
+        "coordinator_link_search.cpp",
+        {'rival_address_ = "";': "{}"},
+    ),
     (
         "reading etcd's record before standing",
         2,
-        "link_search.cpp",
+        "coordinator_link_search.cpp",
         {"endings_ = view.ended;": "", "ours.attempts > 0) {": "false) {"},
     ),
     (
@@ -36,7 +41,7 @@ MUTANTS = [
     (
         "stepping down without etcd",
         5,
-        "host.cpp",
+        "coordinator_host.cpp",
         {"contested || out_.reached(proposed_at_ + lease)": "contested"},
     ),
     (
@@ -45,16 +50,16 @@ MUTANTS = [
         "node_decisions.cpp",
         {"attempt_->vouched_for || !out_.reached(lease_until_)": "true"},
     ),
-    ("waiting out the leases", 1, "coordinator_attempts.cpp", {"gathering_.since + rules_.silence": "0"}),
+    ("waiting out the leases", 1, "coordinator_attempts.cpp", {"node_wait_.since + rules_.silence": "0"}),
     (
         "taking over only within the lease",
         2,
-        "link.cpp",
+        "coordinator_link.cpp",
         {
             "if (in_lease && named) inherits_until_ = known_.lease_until;": "if (named) inherits_until_ = kNever;"
         },
     ),
-    ("naming a successor", 4, "link.cpp", {"if (in_lease && named)": "if (false)"}),
+    ("naming a successor", 4, "coordinator_link.cpp", {"if (in_lease && named)": "if (false)"}),
     (
         "keeping the first cause",
         6,

@@ -18,7 +18,7 @@ TEST_CASE("workers that are seen to start after their attempt has ended leave it
 
   std::vector<std::optional<double>> ends;
   for (const Action& action : out.actions) {
-    if (const auto* record = std::get_if<Record>(&std::get<NodeAction>(action))) {
+    if (const auto* record = std::get_if<RecordAttempt>(&std::get<NodeAction>(action))) {
       ends.push_back(record->attempt.end_seconds);
     }
   }

@@ -144,8 +144,8 @@ void Referee::on_action(Process& process, const NodeAction& action, const std::v
                    }
                  },
                  [&](const TestLinks&) { ++tally_["link tests"]; },
-                 [&](const Record& order) { on_record(process, order.attempt); },
-                 [&](const Exit& exit) {
+                 [&](const RecordAttempt& order) { on_record(process, order.attempt); },
+                 [&](const ExitLauncher& exit) {
                    const bool left_nobody =
                        process.coordinator(world_->now) != nullptr && !process.node().update().successor;
                    if (left_nobody && launchers_[&process].signalled_at != kNever) note_loss_of_coordinator();
@@ -199,7 +199,7 @@ void Referee::check_members(const Attempt& attempt, const Process& process, cons
   const Launcher& launcher = launchers_[&process];
   Launch& launch = launches_[attempt.start.launch];
   for (const Process* member : attempt.members) {
-    require(member->workers.start.seat.node_rank != start.seat.node_rank ||
+    require(member->workers.start.assignment.node_rank != start.assignment.node_rank ||
                 launchers_[member].attempt != &attempt,
             1, process, "has another node's ranks");
     if (launchers_[member].edition == launcher.edition) continue;

@@ -91,7 +91,7 @@ class Schedule {
       }
       const std::vector<Process*> peers = referee_.peers_of(process);
       const auto answers = [&](const Process* peer) {
-        if (peer->workers.stage == Stage::kSucceeded) return true;
+        if (peer->workers.phase == WorkerPhase::kSucceeded) return true;
         const bool walled =
             world_.firewalled.contains(peer->machine) || world_.firewalled.contains(process.machine);
         return peer->workers.training() && peer->state < Process::State::kSuspendedWithWorkers &&

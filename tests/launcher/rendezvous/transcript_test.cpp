@@ -109,7 +109,7 @@ class Job {
     return std::visit(Overloaded{
                           [&](const Start& m) {
                             return fmt::format("{} starts #{} at rank {}/{}", to, m.attempt,
-                                               m.seat.first_rank, m.world_size);
+                                               m.assignment.first_rank, m.world_size);
                           },
                           [&](const Stop&) { return fmt::format("{} stop", to); },
                           [&](const Survey&) { return fmt::format("{} sample", to); },

@@ -11,18 +11,18 @@ namespace dtrain::rendezvous {
 struct FakeWorkers {
   Start start;
   report::NodeEvidence seen;
-  Stage stage = Stage::kStopped;
+  WorkerPhase phase = WorkerPhase::kStopped;
   bool stopping = false;
   bool suspended = false;
 
   FakeWorkers() = default;
   explicit FakeWorkers(Start order)
-      : start(std::move(order)), seen(start.seat.blank_evidence()), stage(Stage::kRunning) {}
+      : start(std::move(order)), seen(start.assignment.blank_evidence()), phase(WorkerPhase::kRunning) {}
 
-  bool alive() const { return stage == Stage::kRunning; }
+  bool alive() const { return phase == WorkerPhase::kRunning; }
   bool failed() const { return std::ranges::any_of(seen.ranks, &report::RankEvidence::failed); }
   bool training() const { return alive() && !stopping && !suspended && !failed(); }
-  Node::WorkerStatus status() const { return {stage, /*all_started=*/true, failed()}; }
+  Node::WorkerStatus status() const { return {phase, /*all_started=*/true, failed()}; }
 
   /// The first of them ends like this.
   void fail(report::Exit exit, const std::string& last_words = "") {
@@ -32,12 +32,12 @@ struct FakeWorkers {
 
   void succeed() {
     for (auto& rank : seen.ranks) rank.exit.emplace();
-    stage = Stage::kSucceeded;
+    phase = WorkerPhase::kSucceeded;
   }
 
   void signal() {
     stopping = true;
-    if (stage == Stage::kSucceeded) stage = Stage::kRunning;
+    if (phase == WorkerPhase::kSucceeded) phase = WorkerPhase::kRunning;
     for (auto& rank : seen.ranks) {
       if (!rank.exit) rank.stop_time = 1;
     }
@@ -48,7 +48,7 @@ struct FakeWorkers {
     for (auto& rank : seen.ranks) {
       if (!rank.exit) rank.exit = {.signal = SIGTERM, .time = 2};
     }
-    stage = Stage::kStopped;
+    phase = WorkerPhase::kStopped;
   }
 };
 

@@ -49,14 +49,16 @@ Process& World::launch(int machine, const std::vector<std::string>& command, con
             .rules = setup.rules,
             .host = fmt::format("m{}", machine),
             .workers = pick(1, 2),
-            .command = Command::of(command),
+            .command = CommandDigest::of(command),
             .obstacle = obstacle};
   if (setup.rules.fixed_ranks) join.node_rank = machine % setup.rules.max_nodes;
   process.participant.emplace(
       Node::Setup{.join = std::move(join),
                   .shutdown_timeout = setup.shutdown_timeout,
                   .evidence = [&process](bool) { return process.workers.seen; }},
-      Link::Setup{.backend = setup.backend, .endpoint = "the endpoint", .endings = endings_on(machine)}, now);
+      CoordinatorLink::Setup{
+          .backend = setup.backend, .endpoint = "the endpoint", .endings = endings_on(machine)},
+      now);
   trace(fmt::format("{} is launched with {}", process.name, command.back()));
   decide(process);
   return process;
@@ -97,7 +99,7 @@ void World::resume(Process& process) {
 
 void World::kill(Process& process) {
   process.state = Process::State::kGone;
-  process.workers.stage = Stage::kStopped;
+  process.workers.phase = WorkerPhase::kStopped;
   process.port = 0;
   for (const auto& [id, connection] : process.dialled) close(connection, 0);
   for (const auto& connection : process.accepted) close(connection, 1);
@@ -197,7 +199,7 @@ void World::perform(Process& process, NodeAction action) {
             later(between(0, kLinkSeconds), [result](Node& node) { node.pass_on(result); });
           },
           [&](Say& say) { note("says: " + say.text); },
-          [&](Exit& exit) {
+          [&](ExitLauncher& exit) {
             note(fmt::format("exits with {}: {}", exit.verdict.exit_code, exit.verdict.reason));
             kill(process);
           },
@@ -206,41 +208,42 @@ void World::perform(Process& process, NodeAction action) {
       action);
 }
 
-void World::perform(Process& process, LinkAction action) {
+void World::perform(Process& process, NetworkAction action) {
   std::string& home = endings_on(process.machine);
-  const auto later = [&](const std::function<void(Link&)>& event) {
+  const auto later = [&](const std::function<void(CoordinatorLink&)>& event) {
     after(latency(), [this, &process, event] {
       tell(process, [=, this, &process] { event(process.participant->link(now)); });
     });
   };
-  std::visit(Overloaded{
-                 [&](Dial& order) {
-                   process.dialled[order.connection] = nullptr;
-                   dial(process, order, 0);
-                 },
-                 [&](Send& order) { send_up(process, std::move(order)); },
-                 [&](Close& order) {
-                   if (const auto entry = process.dialled.extract(order.connection)) close(entry.mapped(), 0);
-                 },
-                 [&](Listen& order) { listen(process, order.only_at_endpoint); },
-                 [&](StopListening&) { process.port = 0; },
-                 [&](ResetStore&) {},
-                 [&](Delivery& delivery) { send_down(process, delivery); },
-                 [&](EtcdCall& call) { call_etcd(process, std::move(call)); },
-                 [&](ReadEndings&) { later([endings = home](Link& link) { link.on_endings(endings); }); },
-                 [&](WriteEnding& order) {
-                   home = add_ending(home, order.ending);
-                   observer_.on_ending_recorded(process, order.ending);
-                   if (!process.store) later([](Link& link) { link.on_ending_written(); });
-                 },
-             },
-             action);
+  std::visit(
+      Overloaded{
+          [&](Dial& order) {
+            process.dialled[order.connection] = nullptr;
+            dial(process, order, 0);
+          },
+          [&](Send& order) { send_up(process, std::move(order)); },
+          [&](Close& order) {
+            if (const auto entry = process.dialled.extract(order.connection)) close(entry.mapped(), 0);
+          },
+          [&](Listen& order) { listen(process, order.only_at_endpoint); },
+          [&](StopListening&) { process.port = 0; },
+          [&](ResetStore&) {},
+          [&](Delivery& delivery) { send_down(process, delivery); },
+          [&](EtcdCall& call) { call_etcd(process, std::move(call)); },
+          [&](ReadEndings&) { later([endings = home](CoordinatorLink& link) { link.on_endings(endings); }); },
+          [&](WriteEnding& order) {
+            home = add_ending(home, order.ending);
+            observer_.on_ending_recorded(process, order.ending);
+            if (!process.store) later([](CoordinatorLink& link) { link.on_ending_written(); });
+          },
+      },
+      action);
 }
 
 void World::listen(Process& process, bool only_at_endpoint) {
   const auto open = [this, &process, only_at_endpoint] {
     const bool by_etcd = setup.backend == Backend::kEtcd;
-    Link::Listening result{.at_endpoint = !by_etcd && !setup.has_store && process.machine == 0};
+    CoordinatorLink::Listening result{.at_endpoint = !by_etcd && !setup.has_store && process.machine == 0};
     const auto port = static_cast<uint16_t>(by_etcd ? 30000 + added_ % 30000 : kEndpointPort);
     const bool taken = std::ranges::any_of(processes, [&](const Process& other) {
       return other.machine == process.machine && other.port == port;

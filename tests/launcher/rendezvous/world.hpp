@@ -29,7 +29,7 @@ struct Process {
   State state = State::kRunning;
   std::optional<Participant> participant;
   Outbox store_out;
-  std::optional<Host> store;
+  std::optional<CoordinatorHost> store;
 
   FakeWorkers workers;
   int generation = 0;   ///< Rises with each order to the workers, which voids what was due from the last.
@@ -103,7 +103,7 @@ class World {
   // world.cpp
   void decide(Process& process);
   void perform(Process& process, NodeAction action);
-  void perform(Process& process, LinkAction action);
+  void perform(Process& process, NetworkAction action);
   void stop_workers(Process& process, double seconds);
   void call_etcd(Process& process, EtcdCall call);
   void listen(Process& process, bool only_at_endpoint);

@@ -167,6 +167,17 @@ TEST_CASE("a CUDA error in the watchdog's abort is a cause, with the kernel's Xi
   CHECK(job.diagnosis().victims == Ranks{0});
 }
 
+TEST_CASE("an abort is told by its exception, and not by a warning of the same error") {
+  Job job(1);
+  job[0].stderr_tail =
+      "[rank0]:[W110 10:23:32.139 CUDAGuardImpl.h:126] Warning: CUDA warning: device-side assert triggered "
+      "(function destroyEvent)\nterminate called after throwing an instance of 'c10::AcceleratorError'\n"
+      "  what():  CUDA error: device-side assert triggered\n";
+  job.dies(0, SIGABRT);
+  CHECK(job.cause().message == "SIGABRT (Aborted): CUDA error: device-side assert triggered");
+  CHECK_THAT(job.cause().hint, ContainsSubstring("out of range"));
+}
+
 TEST_CASE("the rank that others wait for is the one that hangs") {
   Job job(4);
   job.evidence.waited_seconds = 60;

@@ -82,7 +82,7 @@ class MeshJob {
     return true;
   }
 
-  channel::Sample sample(int rank) const {
+  channel::WorkerSample sample(int rank) const {
     std::map<std::string, channel::Collective> latest;
     for (size_t index = 0; index <= next_[rank]; ++index) {
       const Call& call = programs_[rank][index];
@@ -98,8 +98,8 @@ class MeshJob {
                     .label = call.dimension};
     }
     const Call& call = *at(rank);
-    channel::Sample sample{.stack = fmt::format("  File \"train.py\", line 9, in {}\n", call.name),
-                           .waiting = call.name != "sleep"};
+    channel::WorkerSample sample{.stack = fmt::format("  File \"train.py\", line 9, in {}\n", call.name),
+                                 .waiting = call.name != "sleep"};
     for (const auto& [dimension, collective] : latest) sample.collectives.push_back(collective);
     if (call.is_message()) sample.peer = call.ranks[0];
     return sample;

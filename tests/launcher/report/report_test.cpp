@@ -81,6 +81,25 @@ TEST_CASE("a thousand restarts make a small report, and fold into one line") {
   CHECK_THROWS_WITH(rank_details(report, 4, {}), ContainsSubstring("had 4 ranks"));
 }
 
+TEST_CASE("a long job's report drops its middle attempts, and keeps their totals") {
+  Attempt attempt = corrupt_shard().attempt();
+  attempt.lost_seconds = 2;
+  Report report = failed({});
+  for (attempt.attempt = 0; attempt.attempt < 1000; ++attempt.attempt) {
+    report.attempts.push_back(attempt);
+    drop_middle_attempts(report);
+  }
+  report = read_report(write_report(report));
+  CHECK(report.attempts.size() == 200);
+  CHECK(report.dropped.lost_seconds == 1600);
+  for (const char* line :
+       {"attempts 1-50 ", "attempts 851-1000 ", "800 attempts in between, exception: 800"}) {
+    CHECK_THAT(details(report, /*colour=*/false), ContainsSubstring(line));
+  }
+  CHECK_THAT(html_page(report), ContainsSubstring("800 attempts in between"));
+  CHECK_THROWS_WITH(rank_details(report, 2, 500), ContainsSubstring("not in this report"));
+}
+
 TEST_CASE("the summary of 16,384 ranks that fail in many ways fits one screen") {
   Job job(16384);
   for (int rank = 0; rank < 16384; ++rank) {

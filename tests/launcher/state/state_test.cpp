@@ -6,9 +6,9 @@
 #include <fmt/format.h>
 
 #include "dtrain/common/error.hpp"
-#include "dtrain/launcher/state/pace.hpp"
-#include "dtrain/launcher/state/part_check.hpp"
-#include "dtrain/launcher/state/parts.hpp"
+#include "launcher/state/commit_schedule.hpp"
+#include "launcher/state/part_check.hpp"
+#include "launcher/state/parts.hpp"
 
 namespace dtrain::state {
 namespace {
@@ -87,13 +87,13 @@ TEST_CASE("only the exact names of commits and parts are read") {
 }
 
 TEST_CASE("commits are spaced by their cost, and further while they are missed") {
-  Pace pace;
-  CHECK(pace.next_step(Pace::Round::kKept, {7, 0.001, 0, 2}) == 8);
-  CHECK(pace.next_step(Pace::Round::kKept, {0, 0.5, 0, 0.5}) == 100);
-  CHECK(pace.next_step(Pace::Round::kKept, {0, 0, 1, 0.5}) == 8);
-  CHECK(pace.next_step(Pace::Round::kKept, {0, 0.5, 0, 0.5, 1.0 / 64}) == 16);
-  const int64_t first = pace.next_step(Pace::Round::kMissed, {0, 0, 0, 0.001});
-  CHECK(pace.next_step(Pace::Round::kMissed, {0, 0, 0, 0.001}) == 2 * first);
+  CommitSchedule schedule;
+  CHECK(schedule.next_step(CommitSchedule::Round::kKept, {7, 0.001, 0, 2}) == 8);
+  CHECK(schedule.next_step(CommitSchedule::Round::kKept, {0, 0.5, 0, 0.5}) == 100);
+  CHECK(schedule.next_step(CommitSchedule::Round::kKept, {0, 0, 1, 0.5}) == 8);
+  CHECK(schedule.next_step(CommitSchedule::Round::kKept, {0, 0.5, 0, 0.5, 1.0 / 64}) == 16);
+  const int64_t first = schedule.next_step(CommitSchedule::Round::kMissed, {0, 0, 0, 0.001});
+  CHECK(schedule.next_step(CommitSchedule::Round::kMissed, {0, 0, 0, 0.001}) == 2 * first);
 }
 
 TEST_CASE("a number that is not finite is found in any place and type") {
@@ -124,9 +124,9 @@ TEST_CASE("a number that is not finite is found in any place and type") {
 TEST_CASE("a tensor with another sum than at the commit has changed") {
   const std::string file = file_of("F32", std::string(24, '\xff'));
   CHECK(check_part(file, {.sums = {{"x", -3}}}).changed.empty());
-  const Flaws flaws = check_part(file, {.sums = {{"x", -2}}});
-  CHECK(flaws.changed.contains("x"));
-  CHECK_FALSE(flaws.not_finite);
+  const BadTensors bad_tensors = check_part(file, {.sums = {{"x", -2}}});
+  CHECK(bad_tensors.changed.contains("x"));
+  CHECK_FALSE(bad_tensors.not_finite);
 }
 
 }  // namespace dtrain::state

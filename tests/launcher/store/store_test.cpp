@@ -9,8 +9,8 @@
 #include <boost/asio/write.hpp>
 #include <catch2/catch_test_macros.hpp>
 
-#include "dtrain/launcher/store/key_space.hpp"
 #include "dtrain/launcher/store/server.hpp"
+#include "launcher/store/key_space.hpp"
 #include "wire.hpp"
 
 namespace dtrain::store {

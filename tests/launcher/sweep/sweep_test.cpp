@@ -14,7 +14,7 @@ namespace {
 using State = Trial::State;
 
 /// Runs the next trial alone, with this value at each report. Returns how many it made.
-int run_next(Scheduler& scheduler, Value value, int reports, bool tells_length = true) {
+int run_next(TrialScheduler& scheduler, Value value, int reports, bool tells_length = true) {
   const size_t index = scheduler.start_next().value();
   for (int step = 1; step <= reports; ++step) {
     if (scheduler.add(index, {step, tells_length ? reports : 0, {{"loss", value}}})) {
@@ -26,12 +26,12 @@ int run_next(Scheduler& scheduler, Value value, int reports, bool tells_length =
   return reports;
 }
 
-Scheduler scheduler_for(size_t trials, Goal goal = {{"loss"}}) {
+TrialScheduler scheduler_for(size_t trials, Goal goal = {{"loss"}}) {
   return {std::move(goal), std::vector<Trial>(trials)};
 }
 
 TEST_CASE("a trial goes on only in the best quarter of its rung") {
-  Scheduler scheduler = scheduler_for(6);
+  TrialScheduler scheduler = scheduler_for(6);
   CHECK(run_next(scheduler, 1, 10) == 10);
   for (const double loss : {5, 4, 3}) CHECK(run_next(scheduler, loss, 10) == 1);
   CHECK(run_next(scheduler, 2, 10) == 4);  // The second of five, and then the second of two.
@@ -40,20 +40,20 @@ TEST_CASE("a trial goes on only in the best quarter of its rung") {
 }
 
 TEST_CASE("no trial is judged in its first sixteenth, at its end, or before its length is known") {
-  Scheduler scheduler = scheduler_for(3);
+  TrialScheduler scheduler = scheduler_for(3);
   run_next(scheduler, 1, 1000, /*tells_length=*/false);
   CHECK(run_next(scheduler, 2, 1000, /*tells_length=*/false) == 64);
   CHECK(run_next(scheduler, 2, 1) == 1);
   CHECK(scheduler.trials()[2].state == State::kFinished);
   CHECK(scheduler.trials()[0].curves.at("loss").points.size() <= 256);
 
-  Scheduler unknown = scheduler_for(2);
+  TrialScheduler unknown = scheduler_for(2);
   CHECK_FALSE(unknown.add(unknown.start_next().value(), {1, 0, {{"loss", 1}}}));
   CHECK(run_next(unknown, 2, 10, /*tells_length=*/false) == 10);
 }
 
 TEST_CASE("the grace is the first rung") {
-  Scheduler scheduler = scheduler_for(2, {.metrics = {"loss"}, .maximise = true, .grace = 3});
+  TrialScheduler scheduler = scheduler_for(2, {.metrics = {"loss"}, .maximise = true, .grace = 3});
   run_next(scheduler, 2, 1000);
   CHECK(run_next(scheduler, 1, 1000) == 3);
 }
@@ -63,7 +63,7 @@ TEST_CASE("where curves do not cross, any interleaving finds the best, also acro
     std::mt19937 random(seed);
     std::vector<double> losses(20);
     for (double& loss : losses) loss = static_cast<double>(random());
-    Scheduler scheduler = scheduler_for(losses.size());
+    TrialScheduler scheduler = scheduler_for(losses.size());
     std::vector<std::pair<size_t, int>> running;
     for (int turn = 0;; ++turn) {
       if (std::cmp_equal(turn, seed)) {
@@ -115,11 +115,11 @@ TEST_CASE("a grid is gone through once, and draws are distinct, in range and rep
 }
 
 TEST_CASE("slots have their own devices for as long as there are enough") {
-  const std::vector<Node> nodes{
+  const std::vector<NodeResources> nodes{
       {"a", {"0", "1", "2", "3"}, {0, 1, 2, 3}, 4}, {"b", {"5", "7"}, {0, 1}, 2}, {"c", {}, {0}, 1}};
-  const auto gpus = [](const std::vector<Slot>& slots) {
+  const auto gpus = [](const std::vector<TrialSlot>& slots) {
     std::string text;
-    for (const Slot& slot : slots) {
+    for (const TrialSlot& slot : slots) {
       text += slot.node + std::ranges::fold_left(slot.gpus, std::string(), std::plus());
     }
     return text;
@@ -129,7 +129,8 @@ TEST_CASE("slots have their own devices for as long as there are enough") {
   CHECK(gpus(divide(nodes, 4, 2, 100)) == "a0123a0123");
   CHECK_THROWS_AS(divide(nodes, 5, std::nullopt, 100), UsageError);
 
-  const std::vector<Slot> slots = divide(std::vector<Node>{{"", {}, {0, 2, 4, 6}, 4}}, 1, std::nullopt, 2);
+  const std::vector<TrialSlot> slots =
+      divide(std::vector<NodeResources>{{"", {}, {0, 2, 4, 6}, 4}}, 1, std::nullopt, 2);
   REQUIRE(slots.size() == 2);
   CHECK((slots[1].cpus == std::vector{4, 6} && slots[1].threads == 2));
 }

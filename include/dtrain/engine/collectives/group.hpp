@@ -45,7 +45,7 @@ class [[nodiscard]] Work {
 };
 
 /// A result on its way to the host, with the evidence of whether it is whole.
-class Receipt {
+class PendingResult {
  public:
   /// Valid once Group::receive has returned.
   const Tensor& values() const { return values_.tensor(); }
@@ -53,7 +53,7 @@ class Receipt {
  private:
   friend class Group;
 
-  explicit Receipt(Download values) : values_(std::move(values)) {}
+  explicit PendingResult(Download values) : values_(std::move(values)) {}
 
   Download values_;
   std::optional<Download> votes_;
@@ -83,10 +83,10 @@ class Group {
   Work broadcast(const Tensor& tensor, int root);
 
   /// Starts a copy to the host. It is a collective, though each rank may give another tensor.
-  Receipt download(const Tensor& tensor);
+  PendingResult download(const Tensor& tensor);
   /// Blocks the host until the copy has arrived. If it returns, every collective that had been waited for
   /// before the download was whole.
-  Tensor receive(const Receipt& receipt);
+  Tensor receive(const PendingResult& pending_result);
 
   /// The sum over ranks of a tensor, on the host.
   Tensor total(const Tensor& tensor);

@@ -55,9 +55,9 @@ class Watch {
     since_.reset();
   }
 
-  channel::Sample sample() const {
+  channel::WorkerSample sample() const {
     const std::scoped_lock lock(mutex_);
-    channel::Sample sample{.waiting = since_.has_value()};
+    channel::WorkerSample sample{.waiting = since_.has_value()};
     if (collective_) {
       sample.collectives.push_back(*collective_);
       if (since_) {

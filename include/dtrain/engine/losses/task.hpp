@@ -29,19 +29,19 @@ struct Task {
 };
 
 /// What the data tells of where the classes are.
-struct AxisClues {
+struct AxisHints {
   std::vector<Tree> targets;  ///< Whatever may have a label for each position, most telling first.
   Tree input;
   bool token_sequence = false;
 };
 
 /// Axis 1, as in PyTorch's losses, or the last, as in its language models. Nothing if both are possible.
-std::optional<int64_t> find_class_axis(const Tensor& scores, const AxisClues& clues);
+std::optional<int64_t> find_class_axis(const Tensor& scores, const AxisHints& hints);
 
 /// The axis that the job has `given`, counted from the front, or else the one that is found. Throws
 /// UsageError, starting with `where`, if there is none.
 int64_t settle_class_axis(const std::string& where, std::optional<int64_t> given, const Tensor& scores,
-                          const AxisClues& clues);
+                          const AxisHints& hints);
 
 /// Whether `labels` are whole numbers, one for each position of `scores` but for `axis`.
 bool labels_fit(const Tree& labels, const Tensor& scores, int64_t axis);

@@ -22,7 +22,7 @@ class Model : public torch::nn::Module {
   };
 
   /// The files that a model's library needs beside the weights to load them, by name.
-  struct Companions {
+  struct SidecarFiles {
     std::map<std::string, std::string> texts;
     /// Each has some of the weights again: for its name of a tensor, the model's.
     std::map<std::string, std::map<std::string, std::string>> weights;
@@ -64,7 +64,7 @@ class Model : public torch::nn::Module {
   virtual std::shared_ptr<Loss> own_loss() { return nullptr; }
   /// A list of its own loss and its output.
   virtual Tree with_loss(const Batch& /*batch*/) { return {}; }
-  virtual Companions companions() const { return {}; }
+  virtual SidecarFiles sidecar_files() const { return {}; }
   /// Its own names for its classes, by label, if it has any.
   virtual std::vector<std::string> classes() const { return {}; }
 

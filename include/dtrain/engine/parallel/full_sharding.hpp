@@ -76,8 +76,8 @@ class FullSharding : public Sharded {
   std::array<Unit*, 2> previous_{};
   int64_t turns_ = 0;  ///< The latest turn in its low bits, and above them a checksum of those before.
   Tensor changed_;     ///< One more than the index of a unit whose parameters the model has changed, or 0.
-  std::deque<Receipt> reports_;  ///< Those two of every rank, not yet read.
-  uint64_t first_node_ = 0;      ///< The sequence number of autograd's first node in the latest call.
+  std::deque<PendingResult> reports_;  ///< Those two of every rank, not yet read.
+  uint64_t first_node_ = 0;            ///< The sequence number of autograd's first node in the latest call.
 };
 
 }  // namespace dtrain::engine

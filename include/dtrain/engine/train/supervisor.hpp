@@ -6,7 +6,7 @@
 
 namespace dtrain::engine {
 
-class Keeper;
+class StateClient;
 
 /// The attempt has been ended from outside, or a stop has come before there was anything to save.
 class Interrupted : public std::exception {};
@@ -25,7 +25,7 @@ class Supervisor {
   virtual bool take_save_request() = 0;
 
   /// Null if no attempt can follow. Where workers `regroup`, it is seldom needed, and may be due less often.
-  virtual std::unique_ptr<Keeper> open_keeper(int rank, bool regroup) = 0;
+  virtual std::unique_ptr<StateClient> open_state_client(int rank, bool regroup) = 0;
 
   /// The ranks are in step, so a stop must no longer interrupt: they will agree on when to stop.
   virtual void begin_training(bool on_gpu) = 0;

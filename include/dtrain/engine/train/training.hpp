@@ -6,10 +6,10 @@
 namespace dtrain::engine {
 
 class Attempt;
-class Recorder;
+class OutputWriter;
 
 /// Of a job that has finished.
-struct Outcome {
+struct TrainingResult {
   int64_t steps = 0;
   std::optional<Evaluation> evaluation;
 };
@@ -26,7 +26,7 @@ class Training {
   /// its state is saved. After GroupBroken or Interrupted it may be called again.
   bool run(const Placement& placement);
 
-  Outcome outcome() const;
+  TrainingResult outcome() const;
 
   /// Between attempts: writes a checkpoint of the state that it kept, if it can still write the output.
   void save_alone();
@@ -43,7 +43,7 @@ class Training {
   std::optional<at::Device> device_;  ///< Chosen by the first attempt.
   std::optional<TensorFile> kept_;    ///< The state between attempts.
   NamedTensors initial_;              ///< With sharded parameters: the model as it was built.
-  std::unique_ptr<Recorder> recorder_;
+  std::unique_ptr<OutputWriter> output_writer_;
   std::unique_ptr<Attempt> attempt_;
 };
 

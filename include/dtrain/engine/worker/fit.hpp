@@ -9,7 +9,7 @@ struct FitResult {
   int status = 0;                             ///< What a worker would exit with.
   std::optional<channel::Exception> failure;  ///< The launcher has not been told of it.
   std::filesystem::path output;
-  Outcome outcome;
+  TrainingResult outcome;
 };
 
 /// Trains within a program that goes on afterwards, with its signal handlers as they were. Call it on the

@@ -12,7 +12,7 @@ namespace dtrain::cluster {
 struct RemoteLaunch {
   std::string host;
   std::vector<std::string> command;  ///< ssh and its arguments.
-  options::attachment::Brief brief;
+  options::attachment::LaunchRequest launch_request;
 };
 
 /// One ordinary launcher for each host, with the job's flags and a new token. Throws UsageError.

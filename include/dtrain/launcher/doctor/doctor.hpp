@@ -7,7 +7,7 @@
 
 namespace dtrain::doctor {
 
-struct Finding {
+struct CheckResult {
   enum class Verdict { kGood, kWarning, kFailure };
   std::string subject;
   Verdict verdict = Verdict::kGood;
@@ -15,8 +15,8 @@ struct Finding {
 };
 
 /// Checks that this node can run a job, ending with a real all-reduce between two workers.
-std::vector<Finding> examine(const os::Environment& environment);
+std::vector<CheckResult> examine(const os::Environment& environment);
 
-std::string show(const std::vector<Finding>& findings);
+std::string show(const std::vector<CheckResult>& findings);
 
 }  // namespace dtrain::doctor

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "dtrain/launcher/os/endpoint.hpp"
-#include "dtrain/launcher/rendezvous/link.hpp"
+#include "dtrain/launcher/rendezvous/coordinator_link.hpp"
 
 namespace dtrain::job {
 
@@ -25,7 +25,7 @@ struct Settings {
   /// The endpoint's name may not resolve yet, or may resolve to a service address that is not this host's.
   bool behind_service = false;
   bool in_step = false;     ///< The launcher is a task of a Slurm step.
-  bool once = false;        ///< As rendezvous::Link::Setup has it.
+  bool once = false;        ///< As rendezvous::CoordinatorLink::Setup has it.
   bool open_store = false;  ///< A job of one node serves the host's other users too.
 };
 

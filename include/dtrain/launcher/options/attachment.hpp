@@ -3,8 +3,8 @@
 // What passes between a dtrain that starts nodes through SSH, or a sweep's trials, and each `dtrain launch
 // --attached`.
 //
-// Down the launcher's stdin goes first its Brief, which keeps arguments away from shells and secrets off
-// command lines, and then lines of Orders. Up come marked lines on its stderr.
+// Down the launcher's stdin goes first its LaunchRequest, which keeps arguments away from shells and secrets
+// off command lines, and then lines of Orders. Up come marked lines on its stderr.
 
 #include <optional>
 #include <string>
@@ -30,7 +30,7 @@ inline constexpr std::string_view kScoresMark = "\036dtrain-scores ";
 inline constexpr double kBeatSeconds = 5;
 inline constexpr double kSilenceSeconds = 60;
 
-struct Brief {
+struct LaunchRequest {
   std::string folder;
   std::string python;  ///< Used if the node has it too.
   os::Environment variables;
@@ -55,12 +55,13 @@ struct Order {
   double profile_seconds = 0;
 };
 
-std::string encode(const Brief& brief);
+std::string encode(const LaunchRequest& launch_request);
 std::string encode(const Order& order);
 std::string encode(const AttemptScores& scores);
 
-/// Reads the Brief from stdin, takes on its folder, variables and CPUs, and returns its words. Throws Error.
-std::vector<std::string> obey_brief();
+/// Reads the LaunchRequest from stdin, takes on its folder, variables and CPUs, and returns its words. Throws
+/// Error.
+std::vector<std::string> apply_launch_request();
 std::optional<Order> decode_order(std::string_view line);
 std::optional<AttemptScores> decode_scores(std::string_view line);
 

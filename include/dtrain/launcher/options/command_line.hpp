@@ -47,8 +47,9 @@ class CommandLine {
   /// Accelerate's flags with their values, which nothing else here sees.
   std::vector<std::string> take_accelerate_words() { return std::exchange(accelerate_words_, {}); }
 
-  /// Words that parse to the same, for `launch`.
-  std::vector<std::string> words() const;
+  /// Words that parse to the same, for `launch`; or to the same flags with another program.
+  std::vector<std::string> words() const { return words_with(program_); }
+  std::vector<std::string> words_with(const std::vector<std::string>& program) const;
 
  private:
   struct Value {

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "dtrain/launcher/os/host.hpp"
+
 namespace dtrain::os {
 
 struct Gpu {
@@ -16,6 +18,9 @@ struct Gpu {
 /// The driver itself reads CUDA_VISIBLE_DEVICES, so indices, UUIDs and MIG ids mean just what they mean to
 /// CUDA. It is loaded in a short-lived child, since it starts threads and holds much memory.
 std::vector<Gpu> visible_gpus();
+
+/// What CUDA_VISIBLE_DEVICES calls each GPU that it lists. If it is unset, the first `count` numbers.
+std::vector<std::string> gpu_ids(const Environment& environment, size_t count);
 
 enum class NumaBinding { kNode, kSocket, kExclusive, kCoreComplex };
 

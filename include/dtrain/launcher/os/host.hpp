@@ -32,11 +32,11 @@ std::optional<std::filesystem::path> find_program(const std::string& name, const
 std::string search_path(const Environment& environment);
 
 /// Arguments and variables in the form that exec takes.
-class Command {
+class ExecArguments {
  public:
-  Command(std::vector<std::string> arguments, const Environment& environment);
-  Command(const Command&) = delete;
-  Command& operator=(const Command&) = delete;
+  ExecArguments(std::vector<std::string> arguments, const Environment& environment);
+  ExecArguments(const ExecArguments&) = delete;
+  ExecArguments& operator=(const ExecArguments&) = delete;
 
   /// Allocates nothing, so it is safe after vfork. Returns only on failure, with errno set.
   void execute(const std::string& program) const;

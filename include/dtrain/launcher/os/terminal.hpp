@@ -8,6 +8,14 @@ namespace dtrain::os {
 /// A plain pipe if the system has no terminal to spare.
 Pipe open_terminal_like(int terminal);
 
+struct WindowSize {
+  size_t rows = 24;
+  size_t columns = 80;
+};
+
+/// The defaults above where the terminal does not say.
+WindowSize window_size(int terminal);
+
 void copy_window_size(int from, int to);
 
 /// Whether it is a terminal that draws colours, and the user has not asked for none.

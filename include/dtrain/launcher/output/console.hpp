@@ -10,9 +10,9 @@ namespace dtrain::output {
 
 /// The launcher's stdout or stderr. Many authors write to it, and no line holds the text of two.
 /// Writes never block, and one that fails is dropped: a closed console must not end the training.
-class Outlet {
+class Sink {
  public:
-  Outlet(boost::asio::io_context& io, int fd);
+  Sink(boost::asio::io_context& io, int fd);
 
   /// `text` may leave its last line open, for the same author to go on with.
   void write(const void* author, std::string text);
@@ -32,14 +32,14 @@ class Outlet {
   os::Background writer_;
 };
 
-/// Both outlets. While it exists, dtrain's own messages go through it too.
+/// Both sinks. While it exists, dtrain's own messages go through it too.
 class Console {
  public:
   explicit Console(boost::asio::io_context& io);
   ~Console();
 
-  Outlet& out() { return out_ ? *out_ : err_; }
-  Outlet& err() { return err_; }
+  Sink& out() { return out_ ? *out_ : err_; }
+  Sink& err() { return err_; }
 
   /// Whether a person may be waiting for a prompt.
   bool interactive() const { return interactive_; }
@@ -48,8 +48,8 @@ class Console {
   void when_flushed(std::function<void()> callback);
 
  private:
-  Outlet err_;
-  std::optional<Outlet> out_;  ///< Nothing when both lead to the same place, which keeps their order.
+  Sink err_;
+  std::optional<Sink> out_;  ///< Nothing when both lead to the same place, which keeps their order.
   bool interactive_;
 };
 

@@ -12,11 +12,11 @@
 namespace dtrain::output {
 
 /// Where a stream's bytes go. Any part may be empty.
-struct Route {
-  Outlet* outlet = nullptr;
-  Outlet* debugger_outlet = nullptr;  ///< Becomes the outlet, if there is none, at a debugger's prompt.
-  std::string prefix;                 ///< For each line on the outlet and in `filtered`.
-  bool interactive = false;           ///< Show an unfinished line after a quiet moment.
+struct Destinations {
+  Sink* sink = nullptr;
+  Sink* debugger_sink = nullptr;  ///< Becomes the sink, if there is none, at a debugger's prompt.
+  std::string prefix;             ///< For each line on the sink and in `filtered`.
+  bool interactive = false;       ///< Show an unfinished line after a quiet moment.
 
   os::Background* disk = nullptr;     ///< Writes the files below.
   std::shared_ptr<LogFile> exact;     ///< Every byte, as the user asked.
@@ -24,7 +24,7 @@ struct Route {
   std::shared_ptr<LogFile> filtered;  ///< The lines that hold any of `filters`.
   std::vector<std::string> filters;
 
-  /// May take text out before the outlet sees it. It gets whole lines, unless they are very long or late.
+  /// May take text out before the sink sees it. It gets whole lines, unless they are very long or late.
   std::function<void(std::string&)> intercept;
 };
 
@@ -32,18 +32,18 @@ struct Route {
 /// as it would without dtrain, and nothing is lost or piles up.
 class Stream {
  public:
-  /// Reads nothing until it has a route.
+  /// Reads nothing until it has destinations.
   Stream(boost::asio::io_context& io, UniqueFd source);
   ~Stream();
 
-  void set_route(Route route);
+  void set_destinations(Destinations destinations);
 
   /// Takes all that the child has written so far, however far behind the destinations are.
   void drain();
   /// Drains, passes on an unfinished line, and returns the source if somebody can still write to it.
   UniqueFd finish();
 
-  /// The last whole lines, up to 16 KiB, since the route was set.
+  /// The last whole lines, up to 16 KiB, since the destinations were set.
   std::string tail() const;
   uint64_t bytes_read() const { return bytes_read_; }
   void match_window_size();
@@ -60,7 +60,7 @@ class Stream {
   void flush();
 
   os::WatchedFd source_;
-  Route route_;
+  Destinations destinations_;
   bool reading_ = false;
   std::string unfinished_;
   std::string tail_;

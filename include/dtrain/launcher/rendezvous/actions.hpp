@@ -9,7 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "dtrain/launcher/rendezvous/turn.hpp"
+#include "dtrain/launcher/rendezvous/coordinator_outbox.hpp"
 
 namespace dtrain::rendezvous {
 
@@ -47,7 +47,7 @@ struct DismissWorkers {
 /// Answered by Node::on_health. It replaces a check that is under way.
 struct CheckHealth {};
 /// Adds an attempt to the run's report, or replaces the one with its number.
-struct Record {
+struct RecordAttempt {
   report::Attempt attempt;
 };
 struct Say {
@@ -56,7 +56,7 @@ struct Say {
   std::string text;
 };
 /// The workers are gone, and no other node depends on this process.
-struct Exit {
+struct ExitLauncher {
   Verdict verdict;
 };
 
@@ -64,8 +64,8 @@ struct Exit {
 
 using ConnectionId = int;
 
-/// Answered in a bounded time by Link::on_open or Link::on_closed. An address is "host:port"; an empty one is
-/// the endpoint.
+/// Answered in a bounded time by CoordinatorLink::on_open or CoordinatorLink::on_closed. An address is
+/// "host:port"; an empty one is the endpoint.
 struct Dial {
   ConnectionId connection = 0;
   std::string address;
@@ -78,7 +78,7 @@ struct Send {
 struct Close {
   ConnectionId connection = 0;
 };
-/// Opens the coordinator's port. Answered by Link::on_listening.
+/// Opens the coordinator's port. Answered by CoordinatorLink::on_listening.
 struct Listen {
   bool only_at_endpoint = false;  ///< Not unless the endpoint is this host's.
 };
@@ -110,7 +110,7 @@ struct EtcdReply {
   int64_t revision = 0;  ///< It rises with every write.
   std::string own_host;  ///< The address from which etcd was reached.
 };
-/// Without etcd, endings are kept in a file of the user's. Answered by Link::on_endings and
+/// Without etcd, endings are kept in a file of the user's. Answered by CoordinatorLink::on_endings and
 /// on_ending_written.
 struct ReadEndings {};
 struct WriteEnding {
@@ -120,10 +120,10 @@ struct WriteEnding {
 /// OpenPort, TestLinks and ProfileRequest are answered through Node::pass_on.
 using NodeAction = std::variant<StartWorkers, StopWorkers, KillWorkers, SuspendWorkers, SampleWorkers,
                                 DismissWorkers, CheckHealth, OpenPort, TestLinks, channel::ProfileRequest,
-                                Answer, LongWait, Stragglers, Record, Say, Exit>;
-using LinkAction = std::variant<Dial, Send, Close, Listen, StopListening, ResetStore, Delivery, EtcdCall,
-                                ReadEndings, WriteEnding>;
-using Action = std::variant<NodeAction, LinkAction>;
+                                Answer, LongWait, Stragglers, RecordAttempt, Say, ExitLauncher>;
+using NetworkAction = std::variant<Dial, Send, Close, Listen, StopListening, ResetStore, Delivery, EtcdCall,
+                                   ReadEndings, WriteEnding>;
+using Action = std::variant<NodeAction, NetworkAction>;
 
 /// The clock that a participant's parts share, and what they want done.
 struct Outbox : Clock {

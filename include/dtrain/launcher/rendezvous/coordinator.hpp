@@ -2,14 +2,17 @@
 
 #include <deque>
 #include <map>
+#include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
-#include "dtrain/launcher/rendezvous/live_attempt.hpp"
+#include "dtrain/launcher/rendezvous/coordinator_outbox.hpp"
 #include "dtrain/launcher/rendezvous/roster.hpp"
-#include "dtrain/launcher/rendezvous/turn.hpp"
 
 namespace dtrain::rendezvous {
+
+class LiveAttempt;
 
 /// Decides who is in the job, when an attempt starts and stops, and how the job ends. It has no socket,
 /// clock or process: the caller reports events with their times, and then calls advance().
@@ -37,6 +40,7 @@ class Coordinator {
   Coordinator(Setup setup, double now);
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
+  ~Coordinator();
 
   /// Anything but a Join or an Announce is ignored from a node that has not joined.
   void receive(const NodeId& from, Up message, double now);
@@ -60,7 +64,7 @@ class Coordinator {
   /// Makes the decisions that are due, and returns what to send, in order.
   std::vector<Delivery> advance(double now);
   /// When to call advance() if no event comes first.
-  double deadline() const { return turn_.wake; }
+  double deadline() const { return out_.wake; }
 
   bool finished() const { return finished_; }
   /// It has stepped down for others to be elected.
@@ -68,7 +72,7 @@ class Coordinator {
   /// Every node has gone from a job that had started.
   bool deserted() const { return roster_.size() == 0 && job_.attempts > 0; }
   /// The other nodes that are connected and being heard.
-  int audience() const;
+  int peers_heard() const;
   double last_silence() const { return last_silence_; }
   /// When the running attempt last lost touch with a node that could go on under another coordinator.
   double last_loss() const { return attempt_ ? last_loss_ : -kNever; }
@@ -124,25 +128,25 @@ class Coordinator {
   bool restarts_left() const { return job_.restarts_left(rules_); }
   int usable_nodes() const { return roster_.count(&NodeRecord::usable); }
   bool enough_nodes() const { return usable_nodes() >= rules_.min_nodes; }
-  double job_seconds() const { return turn_.now - job_started_.value_or(turn_.now); }
-  void notify(std::string text) { turn_.send(roster_.ids(), Notice{std::move(text)}); }
+  double job_seconds() const { return out_.now - job_started_.value_or(out_.now); }
+  void notify(std::string text) { out_.send(roster_.ids(), Notice{std::move(text)}); }
 
-  Turn turn_;
+  CoordinatorOutbox out_;
   Setup setup_;
-  double born_;
+  double created_at_;
   Rules rules_;
   Roster roster_;
   JobState job_;
   Update published_;
-  NodeId heir_;
+  NodeId successor_;
   std::optional<double> job_started_;
-  std::map<int, Command> commands_by_rank_;  ///< Of a static job.
-  int attempts_elsewhere_ = 0;               ///< The most that any node has seen start.
-  bool has_started_ = false;                 ///< This coordinator has started an attempt.
+  std::map<int, CommandDigest> commands_by_rank_;  ///< Of a static job.
+  int attempts_elsewhere_ = 0;                     ///< The most that any node has seen start.
+  bool has_started_ = false;                       ///< This coordinator has started an attempt.
   bool finished_ = false;
   bool yielded_ = false;
 
-  std::optional<LiveAttempt> attempt_;
+  std::unique_ptr<LiveAttempt> attempt_;
   enum class StopReason { kFailure, kLeave, kNewcomer } stop_reason_ = StopReason::kFailure;
   std::string stop_note_;
   /// The first node that cannot go until the live attempt has ended. It may be killed before then.
@@ -159,13 +163,13 @@ class Coordinator {
   bool in_doubt_ = false;
 
   /// The wait for an attempt.
-  struct Gathering {
+  struct NodeWait {
     double since = 0;
     double not_before = 0;
     std::optional<double> enough_since;
     double next_notice = 0;
     std::string attendance;
-  } gathering_;
+  } node_wait_;
   std::optional<JobState> proposal_;
   std::optional<JobState> permit_;
 

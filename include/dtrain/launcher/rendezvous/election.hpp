@@ -10,7 +10,7 @@ namespace dtrain::rendezvous {
 
 /// A launcher's dealings with its job's three keys in etcd:
 ///
-///   coordinator  the seat: its holder's address and a nonce, under a short lease
+///   coordinator  the lock: its holder's address and a nonce, under a short lease
 ///   ledger       the JobState, stored before each attempt starts
 ///   ended        the latest Endings
 ///
@@ -20,12 +20,12 @@ class Election {
  public:
   /// The keys as last read.
   struct View {
-    std::string seat;
+    std::string lock;
     std::string ledger;
     std::string ended;
     std::string own_host;
 
-    std::string holder() const { return seat.substr(0, seat.find(' ')); }
+    std::string holder() const { return lock.substr(0, lock.find(' ')); }
   };
   enum class Result { kDone, kOvertaken, kNoAnswer };
   using Callback = std::function<void(Result)>;
@@ -34,26 +34,26 @@ class Election {
   Election(Outbox& out, std::string nonce, double lease_seconds);
 
   void on_reply(const EtcdReply& reply);
-  /// Keeps the seat, if it is held.
+  /// Keeps the lock, if it is held.
   void advance();
 
   void look(const Callback& done);
-  /// Takes the seat from whoever had it at the last look, unless any key has changed since.
+  /// Takes the lock from whoever had it at the last look, unless any key has changed since.
   void stand(const std::string& address, const Callback& done);
-  /// Only if the seat is still held, and no launch has ended since it was taken.
+  /// Only if the lock is still held, and no launch has ended since it was taken.
   void store(const JobState& state, const Callback& done);
-  /// Records a launch's end and erases its ledger, unless a later coordinator has stored one. Needs no seat.
+  /// Records a launch's end and erases its ledger, unless a later coordinator has stored one. Needs no lock.
   void end(const Ending& ending, const Callback& done);
-  /// Gives up the seat, if it is held.
+  /// Gives up the lock, if it is held.
   void resign(const std::function<void()>& done = [] {});
 
   const View& view() const { return view_; }
   const std::string& problem() const { return problem_; }
-  bool names_us() const { return view_.seat.ends_with(" " + nonce_); }
-  /// False once it is seen that another has had the seat, or has ended the launch.
-  bool holds_seat() const { return holding_; }
+  bool names_us() const { return view_.lock.ends_with(" " + nonce_); }
+  /// False once it is seen that another has had the lock, or has ended the launch.
+  bool holds_lock() const { return holding_; }
   int64_t term() const { return term_; }
-  /// The seat was ours when this was, and its lease runs for lease_seconds() from then.
+  /// The lock was ours when this was, and its lease runs for lease_seconds() from then.
   double confirmed_at() const { return confirmed_at_; }
   double lease_seconds() const { return lease_seconds_; }
 
@@ -62,7 +62,7 @@ class Election {
   /// Reads all three keys, after making the writes under a new lease if the conditions hold.
   void write(EtcdCall::Values conditions, EtcdCall::Values writes, double lease_seconds, const Callback& done,
              const std::function<void(const EtcdReply&)>& then);
-  void take_seat(const Callback& done);
+  void take_lock(const Callback& done);
   void renew(const Callback& done);
   bool unchanged_since_election() const;
 
@@ -75,10 +75,10 @@ class Election {
 
   bool holding_ = false;
   int candidacies_ = 0;
-  std::string candidacy_;  ///< The seat's value when it is ours.
+  std::string candidacy_;  ///< The lock's value when it is ours.
   View at_election_;
   int64_t term_ = 0;
-  std::string seat_lease_;
+  std::string lock_lease_;
   std::string ledger_lease_;
   double confirmed_at_ = -kNever;
   double next_renewal_ = kNever;

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "dtrain/launcher/rendezvous/command.hpp"
+#include "dtrain/launcher/rendezvous/command_digest.hpp"
 #include "dtrain/launcher/rendezvous/rules.hpp"
 #include "dtrain/launcher/report/diagnosis/report.hpp"
 
@@ -52,11 +52,11 @@ struct Strike {
 /// Only a coordinator changes it. Every node keeps a copy and brings it to the next coordinator; under the
 /// etcd backend, so does etcd.
 struct JobState {
-  std::string launch;    ///< Random. Empty for a launcher that no coordinator has welcomed.
-  Command command;       ///< What the nodes of the first attempt had in common.
-  Command host_command;  ///< That of the coordinator's own node.
-  int64_t term = 0;      ///< A coordinator yields to one of a later term.
-  std::string address;   ///< The coordinator's, under the etcd backend.
+  std::string launch;          ///< Random. Empty for a launcher that no coordinator has welcomed.
+  CommandDigest command;       ///< What the nodes of the first attempt had in common.
+  CommandDigest host_command;  ///< That of the coordinator's own node.
+  int64_t term = 0;            ///< A coordinator yields to one of a later term.
+  std::string address;         ///< The coordinator's, under the etcd backend.
 
   int attempts = 0;  ///< How many have started.
   int restarts = 0;

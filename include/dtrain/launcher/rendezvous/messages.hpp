@@ -30,7 +30,7 @@ struct Join {
   std::optional<int> node_rank;
   int workers = 1;
   std::string role;
-  Command command;
+  CommandDigest command;
   std::string obstacle;  ///< Why it cannot run its program, if that is plain before trying.
 
   JobState job;
@@ -51,13 +51,13 @@ struct Ready {
   std::optional<report::Attempt> last_attempt;  ///< Only for a coordinator that lacks it.
 };
 
-enum class Stage { kRunning, kSucceeded, kStopped };
+enum class WorkerPhase { kRunning, kSucceeded, kStopped };
 
 /// All that the node knows of an attempt, so a repeat is harmless and the latest is enough.
 struct Observed {
   static constexpr auto kType = "observed";
   int attempt = 0;
-  Stage stage = Stage::kRunning;
+  WorkerPhase phase = WorkerPhase::kRunning;
   int survey = 0;  ///< The Survey that this answers, if any.
   report::NodeEvidence evidence;
 };
@@ -192,7 +192,7 @@ struct Stragglers {
 };
 
 /// A node's place in an attempt.
-struct Seat {
+struct Assignment {
   std::string host;
   int node_rank = 0;
   int first_rank = 0;
@@ -211,12 +211,12 @@ struct Start {
   int restarts = 0;
   int nodes = 0;
   double seconds = 0;  ///< Since the job started.
-  Seat seat;
+  Assignment assignment;
   int world_size = 0;
   int first_role_rank = 0;
   int role_size = 0;
-  Seat coordinator_seat;            ///< Without workers if the coordinator's host runs none.
-  std::string coordinator_address;  ///< Where other hosts reach it; empty if all nodes share its host.
+  Assignment coordinator_assignment;  ///< Without workers if the coordinator's host runs none.
+  std::string coordinator_address;    ///< Where other hosts reach it; empty if all nodes share its host.
 };
 
 /// Asks for an Observed.

@@ -30,7 +30,7 @@ class Node {
     std::function<report::NodeEvidence(bool in_full)> evidence;
   };
   struct WorkerStatus {
-    Stage stage = Stage::kRunning;
+    WorkerPhase phase = WorkerPhase::kRunning;
     bool all_started = false;
     bool any_failed = false;
   };
@@ -102,7 +102,7 @@ class Node {
     Order order = Order::kNone;
     WorkerStatus workers;
     double failed_at = kNever;
-    Stage reported = Stage::kRunning;
+    WorkerPhase reported = WorkerPhase::kRunning;
     bool announced = false;
     bool watched = false;  ///< The coordinator is looking into a failure, and wants every change.
     std::optional<Stop> stop;
@@ -139,7 +139,7 @@ class Node {
   void abandon(Loss loss);
   void conclude_alone();
 
-  bool has_workers() const { return attempt_ && attempt_->workers.stage != Stage::kStopped; }
+  bool has_workers() const { return attempt_ && attempt_->workers.phase != WorkerPhase::kStopped; }
 
   Outbox& out_;
   Setup setup_;

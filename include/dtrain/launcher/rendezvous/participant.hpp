@@ -1,6 +1,6 @@
 #pragma once
 
-#include "dtrain/launcher/rendezvous/link.hpp"
+#include "dtrain/launcher/rendezvous/coordinator_link.hpp"
 
 namespace dtrain::rendezvous {
 
@@ -9,13 +9,13 @@ namespace dtrain::rendezvous {
 /// that returns.
 class Participant {
  public:
-  Participant(Node::Setup node, Link::Setup link, double now)
+  Participant(Node::Setup node, CoordinatorLink::Setup link, double now)
       : out_{{.now = now}}, node_(out_, std::move(node)), link_(out_, node_, std::move(link)) {}
 
   Node& node(double now) { return out_.now = now, node_; }
-  Link& link(double now) { return out_.now = now, link_; }
+  CoordinatorLink& link(double now) { return out_.now = now, link_; }
   const Node& node() const { return node_; }
-  const Link& link() const { return link_; }
+  const CoordinatorLink& link() const { return link_; }
 
   std::vector<Action> advance(double now) {
     out_.now = now;
@@ -23,7 +23,7 @@ class Participant {
       out_.wake = kNever;
       node_.advance();
     } while (link_.advance());
-    if (link_.closed() && !std::exchange(exited_, true)) out_.add(Exit{*node_.verdict()});
+    if (link_.closed() && !std::exchange(exited_, true)) out_.add(ExitLauncher{*node_.verdict()});
     return std::exchange(out_.actions, {});
   }
   /// When to call advance() if no event comes first.
@@ -32,7 +32,7 @@ class Participant {
  private:
   Outbox out_;
   Node node_;
-  Link link_;
+  CoordinatorLink link_;
   bool exited_ = false;
 };
 

@@ -12,9 +12,6 @@
 
 namespace dtrain::rendezvous {
 
-inline constexpr int kMaxNodes = 65536;
-inline constexpr int kMaxWorkersPerNode = 4096;
-
 /// The coordinator's view of one node.
 struct NodeRecord {
   enum class Activity {

@@ -5,6 +5,18 @@
 
 namespace dtrain::rendezvous {
 
+inline constexpr int kMaxNodes = 65536;
+inline constexpr int kMaxWorkersPerNode = 4096;
+
+/// How long a node gives each of its links in a LinkTest.
+inline constexpr double kLinkSeconds = 2.5;
+
+/// How often a rank tells of its steps. The coordinator's load is the same for all large jobs.
+inline double timing_interval(int world_size) {
+  constexpr double kRankTimingsPerSecond = 2048;
+  return std::max(1.0, world_size / kRankTimingsPerSecond);
+}
+
 /// What all nodes of a job go by. The first node to join sets them. Times are in seconds.
 struct Rules {
   std::string job_id;

@@ -20,7 +20,7 @@
 
 namespace dtrain::runs {
 
-struct Launcher {
+struct LauncherInfo {
   std::string run;
   std::string host;
   std::string boot;  ///< Tells one start of the host from the next.
@@ -32,7 +32,7 @@ struct Launcher {
   Origin origin;
 
   /// This process, under a new run id.
-  static Launcher self();
+  static LauncherInfo self();
 };
 
 enum class Liveness {
@@ -44,12 +44,12 @@ enum class Liveness {
 
 struct Run {
   std::filesystem::path folder;
-  Launcher launcher;
+  LauncherInfo launcher;
 
   /// Nothing if the folder holds no run.
   static std::optional<Run> open(const std::filesystem::path& folder);
   /// Makes the files of a new run in an existing folder. Throws Error.
-  static Run create(const std::filesystem::path& folder, Launcher launcher);
+  static Run create(const std::filesystem::path& folder, LauncherInfo launcher);
 
   const std::string& id() const { return launcher.run; }
   /// Its name, or else its id, safe to print.

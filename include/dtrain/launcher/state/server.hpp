@@ -13,7 +13,7 @@
 namespace dtrain::state {
 
 /// This node's part in an attempt.
-struct Place {
+struct Membership {
   std::string launch;
   int attempt = 0;
   int node = 0;
@@ -25,7 +25,7 @@ struct Place {
   std::string own_host;
 };
 
-class Keeper;
+class CommitCache;
 
 /// Keeps the state that this node's workers commit, from one attempt to the next.
 ///
@@ -38,7 +38,7 @@ class Server {
 
   const std::string& address() const { return listener_.address(); }
   /// The workers of any earlier attempt are gone.
-  void begin(Place place);
+  void begin(Membership membership);
   /// The job is over for this node. Calls back once the folder has the latest state.
   void finish(std::function<void()> on_finished);
 
@@ -48,10 +48,10 @@ class Server {
   boost::asio::io_context& io_;
   os::PrivateListener listener_;
   os::Timer waiting_timer_;
-  Place place_;
+  Membership membership_;
   std::vector<UniqueFd> workers_;
   bool all_connected_ = false;
-  std::shared_ptr<Keeper> keeper_;
+  std::shared_ptr<CommitCache> cache_;
   std::shared_ptr<UniqueFd> cancel_;  ///< Of the latest session.
   std::unique_ptr<os::Background> thread_;
   os::Timer cancel_timer_;

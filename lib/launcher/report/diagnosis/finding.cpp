@@ -165,7 +165,8 @@ void read_abort(Finding& finding) {
   const size_t what = output.rfind("what():");
   if (what != std::string_view::npos) {
     const std::string_view said = trim(after(output.substr(what), "what():"));
-    if (match.meaning == Meaning::kNone || match.line.contains("what():")) reason = said;
+    if (match.meaning == Meaning::kNone || match.line.contains("what():") || is_warning(match.line))
+      reason = said;
   }
   if (!reason.empty()) finding.failure->message += fmt::format(": {}", shortened(reason, kLongestMessage));
   apply(finding, match);
@@ -220,7 +221,7 @@ void read_exit_code(Finding& finding) {
 /// An exception that was caught and turned into an exit code, or that no probe reported. A victim may
 /// also crash on its way out.
 bool read_printed_exception(Finding& finding, int signal) {
-  const std::optional<channel::Sample>& sample = finding.rank->sample;
+  const std::optional<channel::WorkerSample>& sample = finding.rank->sample;
   const std::optional<channel::Exception> printed =
       printed_exception(sample && !sample->handled.empty() ? sample->handled : finding.rank->stderr_tail);
   if (!printed) return false;

@@ -57,6 +57,7 @@ DTRAIN_JSON_DECLARED(LossPoint, step, loss)
 DTRAIN_JSON_DECLARED(Straggler, rank, host, slowdown, where, throttled_by, start_seconds, end_seconds)
 DTRAIN_JSON_DECLARED(Series, seconds, values)
 DTRAIN_JSON_DECLARED(History, steps_per_second, memory_bytes, logged)
+DTRAIN_JSON_DECLARED(DroppedAttempts, endings, lost_seconds)
 DTRAIN_JSON_DECLARED(RankProfile, rank, host, profile)
 // NOLINTEND(misc-use-internal-linkage)
 
@@ -92,7 +93,7 @@ void from_json(const nlohmann::json& json, Attempt& attempt) {
 
 // NOLINTNEXTLINE(misc-use-internal-linkage)
 DTRAIN_JSON_DECLARED(Report, run, command, started, seconds, outcome, exit_code, reason, max_restarts,
-                     attempts, losses, stragglers, history, numbers, from_log)
+                     attempts, dropped, losses, stragglers, history, numbers, from_log)
 
 std::string write_report(const Report& report) {
   Report stored = report;
@@ -105,7 +106,7 @@ std::string write_report(const Report& report) {
 }
 
 Report read_report(std::string_view text) try {
-  const auto json = nlohmann::json::parse(text);
+  const auto json = parse_json(text);
   const int format = json.at("format");
   if (format > kFormat) {
     throw Error("the report has format {}, and this dtrain reads format {}; upgrade dtrain", format, kFormat);

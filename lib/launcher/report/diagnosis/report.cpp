@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <unordered_set>
 #include <utility>
 
@@ -16,6 +17,8 @@ constexpr size_t kLongestStack = size_t{32} << 10;
 constexpr size_t kKeptKernelLines = 16;
 constexpr size_t kFirstWholeAttempts = 2;
 constexpr size_t kLastWholeAttempts = 8;
+constexpr size_t kFirstListedAttempts = 50;
+constexpr size_t kMostListedAttempts = 200;
 constexpr size_t kAbridgedListLength = 64;
 constexpr size_t kAbridgedMessage = 300;
 
@@ -134,6 +137,26 @@ void conclude(Attempt& attempt, Evidence evidence) {
 void abridge(Report& report) {
   for (size_t index = kFirstWholeAttempts; index + kLastWholeAttempts < report.attempts.size(); ++index) {
     if (!report.attempts[index].abridged) abridge(report.attempts[index]);
+  }
+}
+
+std::string_view ending_name(const Attempt& attempt) {
+  return attempt.diagnosis.root_cause ? name_of(attempt.diagnosis.root_cause->kind) : "resize";
+}
+
+void DroppedAttempts::add(const Attempt& attempt) {
+  ++endings[std::string(ending_name(attempt))];
+  lost_seconds += attempt.lost_seconds.value_or(0);
+}
+
+int DroppedAttempts::count() const {
+  return std::ranges::fold_left(endings | std::views::values, 0, std::plus());
+}
+
+void drop_middle_attempts(Report& report) {
+  while (report.attempts.size() > kMostListedAttempts) {
+    report.dropped.add(report.attempts[kFirstListedAttempts]);
+    report.attempts.erase(report.attempts.begin() + kFirstListedAttempts);
   }
 }
 

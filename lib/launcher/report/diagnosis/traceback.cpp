@@ -125,7 +125,7 @@ std::string without_probe(std::string_view stack) {
   while (!stack.empty()) {
     const size_t gap = stack.find("\n\n");
     const std::string_view thread = stack.substr(0, gap == kNowhere ? kNowhere : gap + 2);
-    if (!thread.contains("_dtrain_probe/witness.py") || !thread.contains(" in _serve")) kept += thread;
+    if (!thread.contains("_dtrain_probe/") || !thread.contains(" in _serve")) kept += thread;
     stack.remove_prefix(thread.size());
   }
   return kept;

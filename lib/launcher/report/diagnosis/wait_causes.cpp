@@ -117,7 +117,7 @@ Cause blame_minority(const Sides& sides, std::string message) {
 }
 
 const channel::Exception* error_in_hand(const Finding& finding) {
-  const std::optional<channel::Sample>& sample = finding.rank->sample;
+  const std::optional<channel::WorkerSample>& sample = finding.rank->sample;
   if (!sample || !sample->handling || recognise(sample->handling->message).meaning >= Meaning::kMismatch) {
     return nullptr;
   }
@@ -152,7 +152,7 @@ void explain_busy(Cause& cause, const Finding& finding) {
     add("it is stuck in the kernel (state D): suspect a disk, a mount or a driver");
   }
   if (!finding.rank->sample) return;
-  const channel::Sample& sample = *finding.rank->sample;
+  const channel::WorkerSample& sample = *finding.rank->sample;
   const std::string_view innermost = std::string_view(sample.stack).substr(sample.stack.rfind("  File ") + 1);
   if (sample.stack.contains("/bdb.py\"") || sample.stack.contains("/pdb.py\"")) {
     cause.hint = hint_for(Situation::kDebugger);

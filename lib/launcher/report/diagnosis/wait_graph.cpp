@@ -99,7 +99,7 @@ void search(const std::vector<std::vector<size_t>>& edges, size_t start, std::ve
 bool is_waiting(const Finding& finding) {
   if (finding.role != Role::kRunning) return finding.role == Role::kVictim;
   if (std::tolower(finding.rank->process_state) == 't') return false;
-  const std::optional<channel::Sample>& sample = finding.rank->sample;
+  const std::optional<channel::WorkerSample>& sample = finding.rank->sample;
   if (!sample) return finding.meaning >= Meaning::kTimedOut;
   return sample->waiting || std::ranges::any_of(sample->collectives, &Collective::pending) ||
          (finding.meaning >= Meaning::kTimedOut && !finding.failure) || finding.named_collective;

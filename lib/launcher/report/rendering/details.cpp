@@ -63,7 +63,7 @@ std::string attempts_text(const Report& report) {
     text += fmt::format("{:<18} {}{}\n", repeat.label,
                         report.from_log ? "" : fmt::format("{:>6}  ", duration_text(seconds)), repeat.ending);
   }
-  return text;
+  return text + dropped_text(report);
 }
 
 std::string cause_text(const Cause& cause, const Attempt& attempt) {
@@ -79,6 +79,9 @@ const Attempt& chosen_attempt(const Report& report, std::optional<int> number) {
   if (report.attempts.empty()) throw UsageError("{} started no workers", printable(report.run));
   if (!number) return last_failure(report) ? *last_failure(report) : report.attempts.back();
   const auto found = std::ranges::find(report.attempts, *number - 1, &Attempt::attempt);
+  if (found == report.attempts.end() && *number > 0 && *number <= report.attempts.back().attempt) {
+    throw UsageError("attempt {} is not in this report. `dtrain inspect` lists those that are", *number);
+  }
   if (found == report.attempts.end()) {
     throw UsageError("there is no attempt {}; they count from 1 to {}", *number,
                      report.attempts.back().attempt + 1);
@@ -118,13 +121,24 @@ std::string stack_of(const RankEvidence& rank) {
   return without_probe(rank.crash_stack.empty() && rank.sample ? rank.sample->stack : rank.crash_stack);
 }
 
+std::string dropped_text(const Report& report) {
+  if (report.dropped.endings.empty()) return "";
+  std::string text = fmt::format("{} in between", counted(report.dropped.count(), "attempt"));
+  for (const auto& [ending, count] : report.dropped.endings)
+    text += fmt::format(", {}: {}", printable_line(ending), count);
+  return text + '\n';
+}
+
 std::vector<Repeat> fold_attempts(const Report& report) {
   std::vector<Repeat> repeats;
   for (std::span<const Attempt> rest = report.attempts; !rest.empty();) {
     const std::string first = likeness(report, rest[0]);
-    const auto end = std::ranges::find_if(
-        rest, [&](const Attempt& attempt) { return likeness(report, attempt) != first; });
-    const std::span<const Attempt> alike(rest.begin(), end);
+    size_t count = 1;
+    while (count < rest.size() && rest[count].attempt == rest[count - 1].attempt + 1 &&
+           likeness(report, rest[count]) == first) {
+      ++count;
+    }
+    const std::span<const Attempt> alike = rest.first(count);
     const std::string label =
         alike.size() == 1 ? fmt::format("attempt {}", alike[0].attempt + 1)
                           : fmt::format("attempts {}-{}", alike[0].attempt + 1, alike.back().attempt + 1);

@@ -191,7 +191,7 @@ std::string html_page(const Report& report) {
   if (failure) body += verdict_html(report, *failure);
   if (!report.attempts.empty() && !report.from_log) body += time_charts(report);
   body += loss_chart(report.losses);
-  if (!report.attempts.empty()) body += timeline_html(report);
+  if (!report.attempts.empty()) body += timeline_html(report) + element("p", dropped_text(report), "faint");
   if (failure) body += ranks_html(*failure);
   return page_of(report.run, body);
 }

@@ -32,6 +32,9 @@ struct Repeat {
 
 std::vector<Repeat> fold_attempts(const Report& report);
 
+/// A line that counts the attempts which the report has dropped; empty if there are none.
+std::string dropped_text(const Report& report);
+
 /// The latest attempt that has a root cause, or null.
 const Attempt* last_failure(const Report& report);
 

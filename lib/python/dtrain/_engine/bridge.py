@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def find_engine() -> str:
     for folder in folders:
         if os.path.exists(f"{folder}/libdtrain_python.so"):
             return folder
-    raise JobError("this dtrain has no training engine. Install the wheel, or build with DTRAIN_ENGINE=ON")
+    raise JobError("this dtrain has no training engine. Install it again, beside torch 2.11 or newer")
 
 
 def load(folder: str) -> None:
@@ -41,10 +42,10 @@ def load(folder: str) -> None:
         return
     with open(f"{folder}/libtorch-version") as file:
         wanted = file.read().strip()
-    if torch.__version__.partition("+")[0] != wanted:
+    if not re.match(rf"{re.escape(wanted)}(?!\d)", torch.__version__):  # A nightly is as "2.11.0a0+5228986".
         raise JobError(
             f"the training engine was built for torch {wanted}, and {sys.executable} has "
-            f"{torch.__version__}. Install torch=={wanted}, or rebuild dtrain against yours"
+            f"{torch.__version__}. Install torch=={wanted}, or install dtrain again from source"
         )
     try:
         torch.ops.load_library(f"{folder}/libdtrain_python.so")

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 
-def companions(model: Any) -> dict[str, Any]:
+def sidecar_files(model: Any) -> dict[str, Any]:
     """With these files, the output folder is one for from_pretrained(). See Model::Companions."""
     if _is_a(model, "PeftModel") and not model.active_peft_config.is_prompt_learning:
         return _adapter(model)

@@ -134,8 +134,8 @@ class Model:
     def own_loss(self) -> dict[str, int]:
         return {"handle": bridge.hold(self._loss)}
 
-    def companions(self) -> dict[str, Any]:
-        return hugging_face.companions(self.module)
+    def sidecar_files(self) -> dict[str, Any]:
+        return hugging_face.sidecar_files(self.module)
 
     def classes(self) -> dict[str, list[str]]:
         return {"names": hugging_face.classes(self.module)}

@@ -51,7 +51,7 @@ struct RankEvidence {
   std::string stderr_tail;  ///< Whole lines, as written, up to 16 KiB.
 
   /// The latest one from before dtrain stopped the rank.
-  std::optional<channel::Sample> sample;
+  std::optional<channel::WorkerSample> sample;
   char process_state = 0;  ///< When sampled, as in /proc: 'T' is stopped, 'D' stuck in the kernel. Else 0.
   std::optional<channel::Progress> progress;
   RankFigures figures;

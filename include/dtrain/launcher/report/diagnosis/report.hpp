@@ -67,6 +67,18 @@ struct History {
   std::map<std::string, Series> logged;
 };
 
+/// The totals of the attempts that a long job's report no longer lists.
+struct DroppedAttempts {
+  std::map<std::string, int> endings;  ///< How many there were of each ending_name().
+  double lost_seconds = 0;
+
+  void add(const Attempt& attempt);
+  int count() const;
+};
+
+/// The kind of its root cause, or "resize".
+std::string_view ending_name(const Attempt& attempt);
+
 struct Report {
   std::string run;
   std::string command;  ///< The script or job file, without its arguments, which may hold secrets.
@@ -76,7 +88,8 @@ struct Report {
   std::optional<int> exit_code;
   std::string reason;  ///< Why the job ended, where no attempt says: "only 1 of 2 nodes joined within 600 s".
   int max_restarts = 0;
-  std::vector<Attempt> attempts;
+  std::vector<Attempt> attempts;  ///< In order.
+  DroppedAttempts dropped;
   std::vector<LossPoint> losses;
   std::vector<Straggler> stragglers;
   History history;
@@ -87,6 +100,9 @@ struct Report {
 
 /// Cuts all but the first and the latest attempts down to an outline, so that restarts cost little memory.
 void abridge(Report& report);
+
+/// Keeps a long job's first and latest attempts, so that a launcher's memory does not grow with restarts.
+void drop_middle_attempts(Report& report);
 
 /// The stored form, abridged, with its format number.
 std::string write_report(const Report& report);

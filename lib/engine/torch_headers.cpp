@@ -1,1 +1,0 @@
-// Empty: the target exists for its precompiled header.
