@@ -52,7 +52,7 @@ def install(folder: Path) -> Path:
     except Exception as error:
         raise SystemExit(
             f"dtrain: cannot get the toolchain from {channel}: {error}\n"
-            "Set DTRAIN_CONDA_CHANNEL to a mirror of conda-forge, or DTRAIN_TOOLCHAIN=own to use this machine's."
+            "Set DTRAIN_CONDA_CHANNEL to a mirror of conda-forge, or DTRAIN_TOOLCHAIN=own to use yours."
         ) from None
     return folder / "prefix"
 

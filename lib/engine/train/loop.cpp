@@ -78,8 +78,9 @@ void Loop::step(const std::vector<Batch>& rounds) {
 
   supervisor_.enter("the forward and backward passes");
   replica_->backward(rounds, samples, state_.step, scale);
-  if (const auto operation = replica_->take_unrepeatable())
+  if (const auto operation = replica_->take_unrepeatable()) {
     output_writer_.messages().not_repeatable(*operation);
+  }
   supervisor_.enter("the exchange of gradients");
   Summary summary = replica_->exchange(
       {.stop = supervisor_.stop_requested(),

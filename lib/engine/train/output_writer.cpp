@@ -39,8 +39,9 @@ void OutputWriter::write_weights(const std::string& name, NamedTensors weights) 
   TensorFile file{std::move(weights), {{"format", "pt"}}};
   job_.labels.add_to(file);
   const Model::SidecarFiles sidecar_files = job_.model->sidecar_files();
-  for (const auto& [companion, text] : sidecar_files.texts)
+  for (const auto& [companion, text] : sidecar_files.texts) {
     folder_->write(companion, text, Survives::kPowerCut);
+  }
   for (const auto& [companion, names] : sidecar_files.weights) {
     if (name != "model.safetensors") continue;
     TensorFile part{.metadata = {{"format", "pt"}}};

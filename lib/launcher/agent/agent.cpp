@@ -249,8 +249,9 @@ void Agent::on_worker_message(Worker& worker, const channel::Up& message) {
 void Agent::note_progress() {
   const bool is_first = !quiet_.has_begun();
   quiet_.note_progress(monotonic_seconds());
-  if (is_first)
+  if (is_first) {
     check_quiet({worker_group_.output_bytes(), worker_group_.written_bytes()}, /*was_quiet=*/false);
+  }
 }
 
 /// Goes on for as long as the attempt does. Its arguments are from the check before.
@@ -275,8 +276,9 @@ void Agent::check_quiet(Written before, bool was_quiet) {
 void Agent::check_health() {
   cancel_health_check();
   // A job of one node has no other to use, so its first workers start while NVML does.
-  if (!worker_group_.gpus() || (!last_start_ && settings_.job.rules.max_nodes == 1))
+  if (!worker_group_.gpus() || (!last_start_ && settings_.job.rules.max_nodes == 1)) {
     return run_health_command();
+  }
   worker_group_.gpus()->check([this](const std::string& obstacle) {
     obstacle.empty() ? run_health_command() : node().on_health("found that " + obstacle);
   });

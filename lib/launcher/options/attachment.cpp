@@ -47,10 +47,12 @@ std::vector<std::string> apply_launch_request() {
                      os::host_name(), error_text());
   }
   launch_request.variables["PWD"] = launch_request.folder;
-  if (::access(launch_request.python.c_str(), X_OK) == 0)
+  if (::access(launch_request.python.c_str(), X_OK) == 0) {
     launch_request.variables.try_emplace("PYTHON_EXEC", launch_request.python);
-  for (const auto& [name, value] : launch_request.variables)
+  }
+  for (const auto& [name, value] : launch_request.variables) {
     ::setenv(name.c_str(), value.c_str(), /*replace=*/1);
+  }
   if (!launch_request.cpus.empty()) os::bind_to_cpus(launch_request.cpus);
   return launch_request.words;
 }

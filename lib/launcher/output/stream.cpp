@@ -153,8 +153,9 @@ void Stream::show(std::string text) {
   if (destinations_.intercept) destinations_.intercept(text);
   if (text.empty()) return;
   if (destinations_.filtered) filter(text);
-  if (!destinations_.prefix.empty())
+  if (!destinations_.prefix.empty()) {
     text = with_prefix(text, destinations_.prefix, !destinations_.sink->line_is_open_for(this));
+  }
   destinations_.sink->write(this, std::move(text));
 }
 
@@ -163,8 +164,9 @@ void Stream::filter(std::string_view lines) {
   if (lines.ends_with('\n')) lines.remove_suffix(1);
   for (const std::string_view line : split(lines, '\n')) {
     const auto occurs = [&](const std::string& wanted) { return line.contains(wanted); };
-    if (std::ranges::any_of(destinations_.filters, occurs))
+    if (std::ranges::any_of(destinations_.filters, occurs)) {
       matches.append(destinations_.prefix).append(line) += '\n';
+    }
   }
   const size_t size = matches.size();
   if (size > 0) {

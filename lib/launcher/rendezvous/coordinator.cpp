@@ -257,8 +257,9 @@ void Coordinator::name_successors(Update& update) {
   // has been silent for longer than its lease, without which it does not take over. One whose port is unfit
   // could not have led the others anyway.
   const NodeRecord* successor = roster_.find(successor_);
-  if (successor == nullptr || !successor->reachable() || successor->port_unfit)
+  if (successor == nullptr || !successor->reachable() || successor->port_unfit) {
     successor = line.empty() ? nullptr : line.front();
+  }
   successor_ = successor != nullptr ? successor->id() : "";
   // A job that must wait for a replacement waits at its endpoint, where that will look.
   if (!enough) return;
@@ -270,8 +271,9 @@ void Coordinator::name_successors(Update& update) {
 
 void Coordinator::reject_successor(const std::string& address) {
   NodeRecord* successor = roster_.find(successor_);
-  if (successor != nullptr && successor->join.address == address && !successor->join.listens)
+  if (successor != nullptr && successor->join.address == address && !successor->join.listens) {
     successor->port_unfit = true;
+  }
 }
 
 void Coordinator::publish() {

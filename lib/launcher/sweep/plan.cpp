@@ -144,8 +144,9 @@ options::attachment::LaunchRequest Plan::launch_request(size_t trial, const Tria
                                                     .cpus = slot.cpus};
   launch_request.variables[channel::kTrialVariable] = folder;
   if (sets_threads_) launch_request.variables.try_emplace("OMP_NUM_THREADS", std::to_string(slot.threads));
-  if (!slot.gpus.empty())
+  if (!slot.gpus.empty()) {
     launch_request.variables["CUDA_VISIBLE_DEVICES"] = fmt::to_string(fmt::join(slot.gpus, ","));
+  }
   return launch_request;
 }
 

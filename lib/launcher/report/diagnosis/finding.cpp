@@ -165,8 +165,9 @@ void read_abort(Finding& finding) {
   const size_t what = output.rfind("what():");
   if (what != std::string_view::npos) {
     const std::string_view said = trim(after(output.substr(what), "what():"));
-    if (match.meaning == Meaning::kNone || match.line.contains("what():") || is_warning(match.line))
+    if (match.meaning == Meaning::kNone || match.line.contains("what():") || is_warning(match.line)) {
       reason = said;
+    }
   }
   if (!reason.empty()) finding.failure->message += fmt::format(": {}", shortened(reason, kLongestMessage));
   apply(finding, match);

@@ -124,8 +124,9 @@ std::string stack_of(const RankEvidence& rank) {
 std::string dropped_text(const Report& report) {
   if (report.dropped.endings.empty()) return "";
   std::string text = fmt::format("{} in between", counted(report.dropped.count(), "attempt"));
-  for (const auto& [ending, count] : report.dropped.endings)
+  for (const auto& [ending, count] : report.dropped.endings) {
     text += fmt::format(", {}: {}", printable_line(ending), count);
+  }
   return text + '\n';
 }
 
