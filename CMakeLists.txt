@@ -10,6 +10,7 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/scripts/cmake)
 
 option(DTRAIN_ENGINE "Build the training engine, which needs LibTorch" ON)
 option(DTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(CMAKE_UNITY_BUILD "Compile a module's sources together, which halves the build" ON)
 option(DTRAIN_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 23)
@@ -17,6 +18,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 
 # The build folder is laid out like an install, so the launcher finds the engine the same way in both.
 set(DTRAIN_BIN_DIR ${PROJECT_BINARY_DIR}/bin)

@@ -41,7 +41,7 @@ const char* harmless_because(std::string_view key) {
   return found == kReasons.end() ? nullptr : found->second;
 }
 
-bool parks_anchors(std::string_view key) {
+bool only_defines_anchors(std::string_view key) {
   return key.starts_with('_') || key == "name" || key == "root" || key == "experiment";
 }
 
@@ -166,7 +166,7 @@ void Entry::list_unread(bool is_top) const {
     const Entry entry(*findings_, &child, line_, child.key);
     if (was_read) {
       entry.list_unread(/*is_top=*/false);
-    } else if (!entry || parks_anchors(child.key)) {
+    } else if (!entry || only_defines_anchors(child.key)) {
       continue;
     } else if (const char* reason = harmless_because(child.key)) {
       entry.note(reason);

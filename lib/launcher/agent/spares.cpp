@@ -133,7 +133,7 @@ void Spares::watch_memory() {
   if (waiting_.empty()) return;
   const auto slack =
       static_cast<double>(resources_->memory_available_bytes()) - static_cast<double>(reserve_bytes());
-  if (slack < 0) return give_way("the job needs the spares' memory");
+  if (slack < 0) return release_memory("the job needs the spares' memory");
   memory_timer_.set(std::clamp(slack / kFastestBytesPerSecond, kShortestWatchSeconds, kLongestWatchSeconds),
                     [this] { watch_memory(); });
 }
@@ -142,17 +142,17 @@ void Spares::on_spare_change(const Worker& spare) {
   if (spare.ending_signal() != SIGKILL || !ended_.insert(&spare).second) return;
   if (resources_->oom_kills() == oom_kills_at_start_) return;
   ++oom_victims_;
-  memory_timer_.set(0, [this] { give_way("the OOM killer has taken a spare"); });
+  memory_timer_.set(0, [this] { release_memory("the OOM killer has taken a spare"); });
 }
 
-void Spares::give_way(const std::string& why) {
-  surrender();
+void Spares::release_memory(const std::string& why) {
+  take_all();
   say_once("restarts will be cold from now on: " + why);
 }
 
 void Spares::load() {
   if (!enabled_) return;
-  if (resources_->oom_kills() > oom_kills_at_start_) return give_way("memory has run out once");
+  if (resources_->oom_kills() > oom_kills_at_start_) return release_memory("memory has run out once");
   if (!for_engine_) {
     const double seconds = recorded_seconds();
     if (seconds == 0 || (!waiting_.empty() && seconds < loaded_seconds_ + kNotableSeconds)) return;
@@ -216,7 +216,7 @@ bool Spares::fill(Workers& slots) {
   return true;
 }
 
-Workers Spares::surrender() {
+Workers Spares::take_all() {
   enabled_ = false;
   timer_.cancel();
   return std::exchange(waiting_, {});

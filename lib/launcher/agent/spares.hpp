@@ -33,7 +33,7 @@ class Spares {
   /// Fills those of the empty slots that it can. Returns whether it used Python spares.
   bool fill(Workers& slots);
   /// Gives up the spares, to be stopped.
-  Workers surrender();
+  Workers take_all();
   /// How many the OOM killer has taken during this attempt, which says nothing of the workers.
   uint64_t oom_victims() const { return oom_victims_; }
 
@@ -49,7 +49,7 @@ class Spares {
   uint64_t reserve_bytes() const;
   void on_spare_change(const Worker& spare);
   void watch_memory();
-  void give_way(const std::string& why);
+  void release_memory(const std::string& why);
   void say_once(const std::string& text);
 
   boost::asio::io_context& io_;

@@ -107,12 +107,12 @@ Worker::Worker(boost::asio::io_context& io, const options::Program& program, Uni
 
 Worker::~Worker() { siblings_->workers[child_] = nullptr; }
 
-void Worker::enlist(report::RankEvidence identity, LogLayout& layout, const os::Environment& variables) {
+void Worker::assign(report::RankEvidence identity, LogLayout& layout, const os::Environment& variables) {
   identity.pid = seen_.pid;
   identity.start_error = seen_.start_error;
   seen_ = std::move(identity);
-  enlisted_at_ = monotonic_seconds();
-  meter_ = WorkerMeter(enlisted_at_, usage().value_or(os::Usage{}));
+  assigned_at_ = monotonic_seconds();
+  meter_ = WorkerMeter(assigned_at_, usage().value_or(os::Usage{}));
   layout_ = &layout;
   error_file_ = variables.at("TORCHELASTIC_ERROR_FILE");
   out_.set_destinations(layout.route(seen_.local_rank, options::kStdout));
@@ -130,7 +130,7 @@ void Worker::enlist(report::RankEvidence identity, LogLayout& layout, const os::
 report::RankEvidence Worker::evidence(bool with_output) {
   report::RankEvidence evidence = seen_;
   evidence.figures =
-      meter_.figures(usage(), seen_.exit ? enlisted_at_ + seen_.exit->time : monotonic_seconds());
+      meter_.figures(usage(), seen_.exit ? assigned_at_ + seen_.exit->time : monotonic_seconds());
   if (with_output) evidence.stderr_tail = err_.tail();
   return evidence;
 }
@@ -379,6 +379,6 @@ void Worker::changed() const {
   if (handlers_.on_change) handlers_.on_change();
 }
 
-double Worker::elapsed() const { return monotonic_seconds() - enlisted_at_; }
+double Worker::elapsed() const { return monotonic_seconds() - assigned_at_; }
 
 }  // namespace dtrain::agent

@@ -39,7 +39,7 @@ class Worker {
     std::function<void(const channel::Up&, pid_t sender)> on_message;
   };
   /// Makes it a rank of the attempt that `layout` has begun. A spare or halted worker is sent `variables`.
-  void enlist(report::RankEvidence identity, LogLayout& layout, const os::Environment& variables);
+  void assign(report::RankEvidence identity, LogLayout& layout, const os::Environment& variables);
   void watch(Handlers handlers) { handlers_ = std::move(handlers); }
   ~Worker();
 
@@ -99,7 +99,7 @@ class Worker {
   enum class State {
     kLoadingSpare,
     kSpare,
-    kLoadingRank,  ///< A spare that was enlisted before it was ready, and has yet to be sent its Start.
+    kLoadingRank,  ///< A spare that was assigned before it was ready, and has yet to be sent its Start.
     kWorking,
     kHalted,    ///< It has left one attempt, and waits for the next.
     kStopping,  ///< It has been signalled.
@@ -139,7 +139,7 @@ class Worker {
 
   report::RankEvidence seen_;
   WorkerMeter meter_;
-  double enlisted_at_ = 0;
+  double assigned_at_ = 0;
   /// From a program under a wrapper, which may yet go on. It counts once the worker or the job has failed.
   std::optional<channel::Exception> inner_exception_;
   double inner_exception_time_ = 0;

@@ -134,7 +134,7 @@ void WorkerGroup::spawn(const std::vector<os::Environment>& variables, std::vect
       handlers_.on_message(*workers_[local], message);
     };
     workers_[local]->watch({[this] { schedule_update(); }, on_message});
-    workers_[local]->enlist(
+    workers_[local]->assign(
         {.rank = assignment_.first_rank + local, .local_rank = local, .gpu = settings_.slots[local].gpu},
         layout_, variables[local]);
   }
@@ -277,7 +277,7 @@ void WorkerGroup::dismiss(bool succeeded, std::function<void()> on_gone) {
   } else if (phase() != WorkerPhase::kStopped || std::ranges::any_of(workers_, &Worker::halted)) {
     stop({.signal = SIGTERM});
   }
-  for (auto& spare : spares_.surrender()) {
+  for (auto& spare : spares_.take_all()) {
     spare->watch({.on_change = [this] { schedule_update(); }});
     spare->keeper()->kill_all();
     dismissed_.push_back(std::move(spare));

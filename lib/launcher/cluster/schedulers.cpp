@@ -55,7 +55,7 @@ void take_gpus(CommandLine& line, const os::Environment& environment) {
   if (gpus > 0) line.set_default("nproc-per-node", std::to_string(gpus), "SLURM_GPUS_ON_NODE");
 }
 
-void object_to_crowding(const CommandLine& line, int tasks, int nodes) {
+void refuse_extra_tasks(const CommandLine& line, int tasks, int nodes) {
   const std::string problem = fmt::format(
       "srun started {} launchers on {}, but one launcher starts all of a node's workers. Use "
       "--ntasks-per-node=1",
@@ -154,7 +154,7 @@ void apply_slurm(CommandLine& line, const os::Environment& environment) {
   if (tasks == nodes) {
     take_gpus(line, environment);
   } else if (!line.has("nnodes") || !admits(line, tasks)) {
-    return object_to_crowding(line, tasks, nodes);
+    return refuse_extra_tasks(line, tasks, nodes);
   }
   if (tasks == 1 || line.has("standalone") || !admits(line, tasks)) return;
 

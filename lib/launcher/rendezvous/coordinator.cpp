@@ -153,7 +153,7 @@ std::vector<Delivery> Coordinator::advance(double now) {
 void Coordinator::decide() {
   proposal_.reset();
   drop_absent_nodes();
-  if (outnumbered()) {
+  if (in_minority()) {
     yielded_ = true;
     return step_down("", out_.now);
   }
@@ -231,7 +231,7 @@ void Coordinator::dismiss_nodes() {
 
 /// Whether the nodes that it cannot reach are enough for the job, and those that it can are not. It may be
 /// the one that is cut off, and its lock keeps them from going on.
-bool Coordinator::outnumbered() {
+bool Coordinator::in_minority() {
   if (!setup_.may_yield || job_.attempts == 0 || !job_.can_go_on(rules_) || enough_nodes() || !regrouped()) {
     return false;
   }

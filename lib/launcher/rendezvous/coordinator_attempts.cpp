@@ -103,20 +103,20 @@ void Coordinator::wait_for_nodes() {
   const double patience = job_.attempts > 0 ? rules_.replacement_timeout : rules_.join_timeout;
   if (!node_wait_.enough_since && out_.reached(node_wait_.since + patience)) {
     const auto& cause = history_.empty() ? std::nullopt : history_.back().diagnosis.root_cause;
-    return finish(
-        {.exit_code = cause ? cause->exit_code : 1,
-         .reason = fmt::format("gave up after {}: {}", duration_text(patience), roster_.attendance(rules_))});
+    return finish({.exit_code = cause ? cause->exit_code : 1,
+                   .reason = fmt::format("gave up after {}: {}", duration_text(patience),
+                                         roster_.join_status(rules_))});
   }
   const bool in_last_call = job_.attempts == 0 && std::cmp_less(roster_.size(), rules_.max_nodes);
   if ((enough_nodes() && !in_last_call) || !out_.reached(node_wait_.next_notice)) return;
-  if (std::string attendance = roster_.attendance(rules_); attendance != node_wait_.attendance) {
-    node_wait_.attendance = std::move(attendance);
+  if (std::string join_status = roster_.join_status(rules_); join_status != node_wait_.join_status) {
+    node_wait_.join_status = std::move(join_status);
     node_wait_.next_notice = out_.now + kNoticeIntervalSeconds;
     const double until =
         node_wait_.enough_since ? *node_wait_.enough_since + rules_.last_call : node_wait_.since + patience;
     if (until - out_.now < 0.1) return;
     notify(fmt::format("waiting up to {} for nodes: {}", duration_text(until - out_.now),
-                       node_wait_.attendance));
+                       node_wait_.join_status));
   }
 }
 

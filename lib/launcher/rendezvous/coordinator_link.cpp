@@ -38,7 +38,7 @@ bool CoordinatorLink::advance() {
     told = told || host_ || node_.verdict();
   }
   if (host_ && rival_address_ && !host_->coordinator().finished()) announce();
-  if (host_ && !host_->coordinator().finished()) vet_successor();
+  if (host_ && !host_->coordinator().finished()) check_successor();
   return told;
 }
 
@@ -63,9 +63,9 @@ bool CoordinatorLink::exchange_messages() {
 }
 
 void CoordinatorLink::on_open(ConnectionId connection) {
-  if (connection == vetting_) {
+  if (connection == successor_check_) {
     out_.add(Close{connection});
-    if (host_) host_->coordinator().reject_successor(vetted_);
+    if (host_) host_->coordinator().reject_successor(checked_successor_);
   }
   if (connection == announcement_) {
     if (host_) out_.add(Send{connection, Announce{node_.rules().job_id, host_->term(), node_.job().address}});
@@ -116,8 +116,8 @@ void CoordinatorLink::on_silence(ConnectionId connection, bool silent) {
 }
 
 void CoordinatorLink::on_closed(ConnectionId connection, Closure closure, const std::string& reason) {
-  if (connection == vetting_ && host_ && closure != Closure::kNoListener) {
-    host_->coordinator().reject_successor(vetted_);
+  if (connection == successor_check_ && host_ && closure != Closure::kNoListener) {
+    host_->coordinator().reject_successor(checked_successor_);
   }
   if (connection == announcement_) {
     announcement_ = 0;
@@ -318,12 +318,12 @@ void CoordinatorLink::announce() {
 }
 
 /// A successor's port is fit if a call to it is refused: it is then neither taken nor behind a firewall.
-void CoordinatorLink::vet_successor() {
+void CoordinatorLink::check_successor() {
   const std::string successor = node_.update().successor.value_or("");
-  if (successor.empty() || std::exchange(vetted_, successor) == successor) return;
-  if (vetting_ != 0) out_.add(Close{vetting_});
-  vetting_ = ++last_connection_;
-  out_.add(Dial{vetting_, vetted_});
+  if (successor.empty() || std::exchange(checked_successor_, successor) == successor) return;
+  if (successor_check_ != 0) out_.add(Close{successor_check_});
+  successor_check_ = ++last_connection_;
+  out_.add(Dial{successor_check_, checked_successor_});
 }
 
 void CoordinatorLink::close() {

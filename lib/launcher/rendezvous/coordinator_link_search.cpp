@@ -87,7 +87,7 @@ void CoordinatorLink::begin_round() {
     next_step(Step::kAnswer, kNever);
     return election_->look(in_this_round([this](Result result) { on_look(result); }));
   }
-  if (node_.job().launch.empty() && setup_.once && heed_endings()) return;
+  if (node_.job().launch.empty() && setup_.once && apply_endings()) return;
   // Within its lease, a node has missed nothing.
   if (node_.job().attempts == 0 || out_.now < known_.lease_until || reading_endings_) return choose_place();
   reading_endings_ = true;
@@ -98,11 +98,11 @@ void CoordinatorLink::begin_round() {
 void CoordinatorLink::on_endings(std::string endings) {
   reading_endings_ = false;
   endings_ = std::move(endings);
-  if (state_ == State::kSearching && !host_ && !heed_endings() && step_ == Step::kRecord) choose_place();
+  if (state_ == State::kSearching && !host_ && !apply_endings() && step_ == Step::kRecord) choose_place();
 }
 
 /// Returns whether the record shows that this node's job has ended.
-bool CoordinatorLink::heed_endings() {
+bool CoordinatorLink::apply_endings() {
   const auto is_ours = [this](const Ending& ending) {
     return ending.launch == node_.job().launch ||
            (setup_.once && ending.job_id == node_.rules().job_id && is_conclusive(ending.verdict));
@@ -151,7 +151,7 @@ void CoordinatorLink::on_look(Result result) {
   if (result == Result::kNoAnswer) return try_again(election_->problem());
   const Election::View& view = election_->view();
   endings_ = view.ended;
-  if (heed_endings()) return;
+  if (apply_endings()) return;
   if (const JobState& ours = node_.job(); ours.attempts > 0) {
     const std::string recorded = read_state(view.ledger).launch;
     if (recorded.empty()) {

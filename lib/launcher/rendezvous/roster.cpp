@@ -128,7 +128,7 @@ std::vector<const NodeRecord*> Roster::choose(const Rules& rules) const {
   return arrange(std::move(chosen));
 }
 
-std::string Roster::attendance(const Rules& rules) const {
+std::string Roster::join_status(const Rules& rules) const {
   constexpr size_t kMostNames = 8;
   std::vector<std::string> names;
   std::vector<bool> present(rules.fixed_ranks ? rules.max_nodes : 0);

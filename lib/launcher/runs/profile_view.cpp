@@ -28,7 +28,7 @@ double share_of(const channel::Profile& profile, const channel::Profile::Stack& 
 }
 
 std::string line_of(const channel::Profile& profile, const channel::Profile::Stack& stack) {
-  const channel::Frame* frame = report::telling_frame(profile, stack);
+  const channel::Frame* frame = report::relevant_frame(profile, stack);
   return frame != nullptr ? report::frame_text(*frame) : "outside Python";
 }
 

@@ -18,7 +18,7 @@ namespace {
 struct Shown {
   const report::NodeEvidence* node;
   const report::RankEvidence* rank;
-  double oddness = 0;
+  double outlier_score = 0;
 };
 
 using Figure = double (*)(const Shown&);
@@ -31,7 +31,7 @@ double memory_of(const Shown& each) {
 }
 
 /// Adds how far each is from the median, in units of how far ranks usually are.
-void add_oddness(std::vector<Shown>& workers, Figure figure) {
+void add_outlier_score(std::vector<Shown>& workers, Figure figure) {
   const auto median_of = [&](auto of) {
     auto values = workers | std::views::transform(of) | std::ranges::to<std::vector>();
     const auto middle = values.begin() + std::ssize(values) / 2;
@@ -41,17 +41,17 @@ void add_oddness(std::vector<Shown>& workers, Figure figure) {
   const double median = median_of(figure);
   const auto distance = [&](const Shown& each) { return std::abs(figure(each) - median); };
   const double usual = std::max(median_of(distance), 0.01 * std::max(median, 1.0));
-  for (Shown& each : workers) each.oddness = std::max(each.oddness, distance(each) / usual);
+  for (Shown& each : workers) each.outlier_score = std::max(each.outlier_score, distance(each) / usual);
 }
 
 /// Moves all but `room` of them into the result: those that are most alike.
 std::vector<Shown> fold_usual(std::vector<Shown>& workers, size_t room, const Status& status) {
-  for (const Figure figure : {step_of, wait_of, cpu_of, memory_of}) add_oddness(workers, figure);
+  for (const Figure figure : {step_of, wait_of, cpu_of, memory_of}) add_outlier_score(workers, figure);
   const auto interest = [&](const Shown& each) {
     const std::string state = state_of(*each.node, *each.rank);
     return std::tuple(state != "running" && state != "succeeded",
                       std::ranges::contains(status.stragglers, each.rank->rank, &report::Straggler::rank),
-                      each.oddness, -each.rank->rank);
+                      each.outlier_score, -each.rank->rank);
   };
   const auto end = workers.begin() + static_cast<ptrdiff_t>(room);
   std::ranges::partial_sort(workers, end, std::greater(), interest);

@@ -218,7 +218,7 @@ bool KeySpace::barrier(Client& client, std::string_view key, int64_t size) {
   const std::optional<int64_t> arrived = increase(client, key, 1);
   if (!arrived) return false;
   if (*arrived < size) {
-    enlist(client, key).barrier_size = size;
+    add_waiter(client, key).barrier_size = size;
   } else {
     client.replies.put(kWaitOver);
     wake_all(key);
@@ -256,12 +256,12 @@ void KeySpace::pop(Client& client, std::string_view key) {
 void KeySpace::wait(Client& client, Strings keys) {
   cancel_wait(client);
   for (const std::string_view key : keys) {
-    if (!present(key)) enlist(client, key);
+    if (!present(key)) add_waiter(client, key);
   }
   if (client.missing_keys == 0) client.replies.put(kWaitOver);
 }
 
-WaitList& KeySpace::enlist(Client& client, std::string_view key) {
+WaitList& KeySpace::add_waiter(Client& client, std::string_view key) {
   auto found = waits_.find(key);
   if (found == waits_.end()) {
     found = waits_.emplace(key, std::make_shared<WaitList>(WaitList{.key = std::string(key)})).first;

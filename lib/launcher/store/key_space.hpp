@@ -73,7 +73,7 @@ class KeySpace {
   void pop(Client& client, std::string_view key);
   void wait(Client& client, Strings keys);
 
-  WaitList& enlist(Client& client, std::string_view key);
+  WaitList& add_waiter(Client& client, std::string_view key);
   bool key_arrived(Client& client);
   void wake_all(std::string_view key);
   void wake_one(std::string_view key);

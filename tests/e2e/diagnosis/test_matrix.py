@@ -2,10 +2,15 @@
 
 import pytest
 from diagnosis.faults import FAULTS, mistakes, provoke
-from harness import require_engine
+from harness import require_engine, variant
+
+# Each takes the same path through dtrain as a fault that stays.
+VARIANTS = {f"python-{name}" for name in ("exception", "caught-briefly", "abort", "late", "smaller")}
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=str)
+@pytest.mark.parametrize(
+    "fault", [variant(each) if str(each) in VARIANTS else each for each in FAULTS], ids=str
+)
 def test_the_root_cause_is_named(box, fault):
     if fault.worker == "engine":
         require_engine()

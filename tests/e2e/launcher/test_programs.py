@@ -22,6 +22,7 @@ DDP = """
 """
 
 
+@pytest.mark.variant
 def test_ddp_survives_a_kill_in_each_of_three_attempts(box):
     result = box.launch("--nproc-per-node", 3, "--max-restarts", 3, box.write("ddp.py", DDP))
     weights = result.stdout.splitlines()
@@ -47,6 +48,7 @@ def test_accelerates_own_tests(box, script):
     assert box.report()["attempts"][0]["world_size"] == 2
 
 
+@pytest.mark.variant
 def test_lightning(box):
     script = """
         import lightning, torch

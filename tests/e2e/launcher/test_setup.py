@@ -145,7 +145,10 @@ def test_the_launcher_alone_runs_scripts_and_explains_job_files(box):
     alone = copy_of_dtrain(box.folder / "alone")
     assert "without the engine" in box.run("--version", program=alone, status=0).stdout
     assert box.run("launch", box.write("a.py", "print(1)"), program=alone, status=0).stdout == "1\n"
-    assert "DTRAIN_ENGINE=ON" in box.run("launch", box.write("job.yaml", ""), program=alone, status=1).stderr
+    assert (
+        "beside torch 2.11 or newer"
+        in box.run("launch", box.write("job.yaml", ""), program=alone, status=1).stderr
+    )
 
 
 def test_an_engine_for_another_libtorch_is_explained(box):

@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import DTRAIN, TORCHRUN, Sandbox, free_port
+from harness import DTRAIN, TORCHRUN, Sandbox, free_port, variant
 
 # It names its file by RANK, since --virtual-local-rank gives all workers the same LOCAL_RANK.
 WORKER = """
@@ -23,23 +23,23 @@ WORKER = """
 
 # (flags and program, variables). PORT stands for a free port.
 CASES = [
-    ("worker.py", {}),
+    variant("worker.py", {}),
     ("--nproc-per-node 2 worker.py -h --nnodes 3 --nproc=2 -- x", {}),
     ("--nproc_per_node=2 --max_restarts=2 --role=trainer --standalone -- worker.py -- a", {}),
     ("--nproc-per 2 --nn 1 --max-r 1 --monitor-interval 0.01 worker.py -- ${local_rank} $local_rank$$ $local_ranks ${x} $", {}),
-    ("--nproc_ cpu --master-addr 127.0.0.1 --master_port PORT --rdzv-id job --node-rank 0 worker.py", {}),
+    variant("--nproc_ cpu --master-addr 127.0.0.1 --master_port PORT --rdzv-id job --node-rank 0 worker.py", {}),
     ("--rdzv-backend c10d --rdzv-endpoint localhost:PORT --rdzv_id=7 --rdzv-conf join_timeout=60 -m worker a", {}),
     ("--rdzv-endpoint 127.0.0.1:PORT --nnodes 1:1 --signals-to-handle SIGTERM,SIGUSR1 --no-python ./wrapper.sh ${local_rank}", {}),
     ("--max-restarts 5 worker", {"PET_NPROC_PER_NODE": 2, "PET_MAX_RESTARTS": 1, "PET_MODULE": 1, "PET_STANDALONE": 0}),
     ("--nproc-per-node 2 worker.py", {"OMP_NUM_THREADS": 3, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 0, "PYTHONPATH": "/a:b", "MASTER_PORT": 1}),
     ("--nproc-per-node 2 --virtual-local-rank worker.py ${local_rank}", {"CUDA_VISIBLE_DEVICES": "4,GPU-8f,6"}),
-    ("--nproc-per-node 1 --nproc-per-node 2 --virtual_local_rank --log-dir logs -r3 worker.py", {}),
-    ("--nproc-per-node 2 --log-dir logs/a/b -t=1 -mr2 --rdzv-id named --master-port PORT worker", {}),
+    variant("--nproc-per-node 1 --nproc-per-node 2 --virtual_local_rank --log-dir logs -r3 worker.py", {}),
+    variant("--nproc-per-node 2 --log-dir logs/a/b -t=1 -mr2 --rdzv-id named --master-port PORT worker", {}),
     ("--nproc-per-node 3 --log_dir logs --tee 0:3,2:1 --redirects 1:2 --local-ranks-filter 0,1 worker.py", {}),
     ("--nproc-per-node 2 --log-dir logs -t 3 --log-line-prefix-template <${role_name}:${rank}:$local_rank:$other> "
      "--duplicate-stdout-filters loss,,,nothing --duplicate_stderr_filters plain worker.py", {}),
-    ("--log-dir /dev/null -r 3 worker.py", {}),
-    ("--log-dir logs --tee 3 worker.py", {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${hostname}|"}),
+    variant("--log-dir /dev/null -r 3 worker.py", {}),
+    variant("--log-dir logs --tee 3 worker.py", {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${hostname}|"}),
 ]  # fmt: skip
 
 # What differs by design; docs/torchrun.md lists it.

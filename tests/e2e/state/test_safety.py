@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from harness import ROOT, eventually
+from harness import ROOT, eventually, variant
 from safetensors import safe_open
 
 HEAD = """
@@ -101,7 +101,7 @@ def test_a_kill_in_the_middle_of_a_commit_leaves_the_last_one(box):
     assert launch(box, ranks=2, restarts=1).count("restored 3 {3.0}") == 2
 
 
-@pytest.mark.parametrize("run", [launch, alone])
+@pytest.mark.parametrize("run", [launch, variant(alone)])
 def test_state_that_is_not_finite_never_replaces_state_that_is(box, run):
     body = """
         model = torch.nn.Linear(5, 1).to(torch.bfloat16)
@@ -194,7 +194,8 @@ def test_a_resize_restores_replicas_and_dtensors_and_names_the_rest(box):
     assert "cannot restore own.number on another number of ranks" in launch(box, "differing", status=1)
 
 
-def test_replicas_are_kept_once_unless_they_differ(box):
+@pytest.mark.parametrize("scale", [variant(0), 1])
+def test_replicas_are_kept_once_unless_they_differ(box, scale):
     body = """
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(100, 100))
@@ -210,15 +211,9 @@ def test_replicas_are_kept_once_unless_they_differ(box):
             die()
     """
     write(box, body)
-    for scale in (0, 1):
-        assert f"rank 1 has {scale}.0" in launch(box, scale, ranks=2, restarts=1)
-        assert (
-            sum(
-                file.stat().st_size // 40_000 for file in box.folder.glob("kept/*/*") if "shared" in file.name
-            )
-            == 1 - scale
-        )
-        shutil.rmtree(box.folder / "kept")
+    assert f"rank 1 has {scale}.0" in launch(box, scale, ranks=2, restarts=1)
+    shared = (file for file in box.folder.glob("kept/*/*") if "shared" in file.name)
+    assert sum(file.stat().st_size // 40_000 for file in shared) == 1 - scale
 
 
 def test_batches_go_on_without_loading_what_they_skip(box):

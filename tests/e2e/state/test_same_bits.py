@@ -18,7 +18,7 @@ def test_a_loop(box, kind, ranks, env):
     env = env | {"EPOCHS": 2 * ranks}
     unbroken = run(box, ranks, "loop.py", kind, restarts=0, **env)
     kills = json.dumps([[13, [1]], [27, list(range(ranks))]])
-    broken = run(box, ranks, "loop.py", kind, KILLS=kills, **SLOW, **env)
+    broken = run(box, ranks, "loop.py", kind, restarts=2, KILLS=kills, **SLOW, **env)
     assert bits(broken) == bits(unbroken)
     assert 0 < beginnings(broken)[2] <= 27
 
@@ -26,7 +26,7 @@ def test_a_loop(box, kind, ranks, env):
 @pytest.mark.parametrize("script", ["hugging_face.py", "lightning_module.py"])
 def test_a_trainer(box, script):
     unbroken = run(box, 2, script, restarts=0, UNPROTECTED=1)
-    broken = run(box, 2, script, "kept", KILLS=json.dumps([[6, [0]], [23, [0, 1]]]), **SLOW)
+    broken = run(box, 2, script, "kept", restarts=2, KILLS=json.dumps([[6, [0]], [23, [0, 1]]]), **SLOW)
     assert bits(broken) == bits(unbroken)
     assert 0 < beginnings(broken)[2] <= 23
     assert list(box.folder.glob("out/checkpoint-30/optimizer.pt")) or list(

@@ -77,8 +77,11 @@ def build(folder, name, changes):
         text = text.replace(before, after)
     (folder / name).write_text(text)
     commands = json.loads((BUILD / "compile_commands.json").read_text())
-    compiler = shlex.split(next(each["command"] for each in commands if each["file"] == str(source)))
-    compiler = [*compiler[: compiler.index("-o")], "-w", "-o", folder / "mutant.o", "-c", folder / name]
+    unit = next(each for each in commands if f'"{source}"' in Path(each["file"]).read_text())
+    (folder / "unit.cpp").write_text(Path(unit["file"]).read_text().replace(str(source), str(folder / name)))
+    compiler = shlex.split(unit["command"])
+    compiler = compiler[: compiler.index("-o")]
+    compiler += ["-w", f"-I{source.parent}", "-o", folder / "mutant.o", "-c", folder / "unit.cpp"]
     subprocess.run(compiler, cwd=BUILD, check=True)
 
     # An object that comes first keeps the linker from taking the library's.

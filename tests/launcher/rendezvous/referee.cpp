@@ -211,13 +211,13 @@ void Referee::check_members(const Attempt& attempt, const Process& process, cons
           "has outlived its launch and joined a later one");
 }
 
-void Referee::check_not_superseded(const Process& process, const std::string& deed) {
+void Referee::check_not_superseded(const Process& process, const std::string& verb_phrase) {
   const Attempt* own = launchers_[&process].attempt;
   if (own == nullptr || launches_[own->start.launch].forked) return;
-  if (deed == "starts" && launches_[own->start.launch].lost_its_record) return;
+  if (verb_phrase == "starts" && launches_[own->start.launch].lost_its_record) return;
   for (const Attempt& other : attempts_) {
     require(other.start.launch != own->start.launch || other.start.attempt <= own->start.attempt, 1, process,
-            deed + " workers that have been superseded");
+            verb_phrase + " workers that have been superseded");
   }
 }
 

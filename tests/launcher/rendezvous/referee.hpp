@@ -70,7 +70,7 @@ class Referee {
   void on_decided(Process& process);
   void on_start(Process& process, const Start& start);
   void check_members(const Attempt& attempt, const Process& process, const Start& start);
-  void check_not_superseded(const Process& process, const std::string& deed);
+  void check_not_superseded(const Process& process, const std::string& verb_phrase);
   void on_record(const Process& process, const report::Attempt& record);
   void on_exit(const Process& process, const Verdict& verdict);
   static const Process* coordinator_of(const Process& process);

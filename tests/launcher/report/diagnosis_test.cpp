@@ -236,7 +236,7 @@ TEST_CASE("warnings say nothing of a SIGKILL, and a list of modules is no stack"
   job.dies(0, SIGKILL);
   CHECK_THAT(evidence_text(job.cause()), ContainsSubstring("step 7") && !ContainsSubstring("No GPU"));
   CHECK(
-      telling_frames(
+      relevant_frames(
           "Fatal Python error: Aborted\n\nThread 0x00007f (most recent call first):\n  <no Python frame>\n\n"
           "Extension modules: numpy._core._multiarray_umath, torch._C (total: 2)\n",
           3)

@@ -99,7 +99,7 @@ class Coordinator {
   bool must_give_up_on(const NodeRecord& node);
   void evict(NodeRecord& node);
   void dismiss_nodes();
-  bool outnumbered();
+  bool in_minority();
   void name_successors(Update& update);
   void publish();
   void finish(Verdict verdict);
@@ -168,7 +168,7 @@ class Coordinator {
     double not_before = 0;
     std::optional<double> enough_since;
     double next_notice = 0;
-    std::string attendance;
+    std::string join_status;
   } node_wait_;
   std::optional<JobState> proposal_;
   std::optional<JobState> permit_;

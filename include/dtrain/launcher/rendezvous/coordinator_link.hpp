@@ -107,14 +107,14 @@ class CoordinatorLink {
   void fail(const std::string& reason, bool refused);
   bool exchange_messages();
   void announce();
-  void vet_successor();
+  void check_successor();
   void close();
   std::string where(const std::string& address) const;
 
   // coordinator_link_search.cpp
   void search();
   void begin_round();
-  bool heed_endings();
+  bool apply_endings();
   void on_look(Election::Result result);
   void choose_place();
   std::string next_address() const;
@@ -168,8 +168,8 @@ class CoordinatorLink {
   std::optional<std::string> rival_address_;  ///< Where this coordinator announces itself.
   ConnectionId announcement_ = 0;
   double next_announcement_ = 0;
-  std::string vetted_;  ///< The last successor's address that this coordinator has called.
-  ConnectionId vetting_ = 0;
+  std::string checked_successor_;  ///< The last successor's address that this coordinator has called.
+  ConnectionId successor_check_ = 0;
   double stands_from_ = 0;  ///< After yielding the lock, it gives others time to take it.
   int yielded_in_ = 0;      ///< It does so once for each attempt, so that its wait for nodes has an end.
   double close_deadline_ = kNever;

@@ -77,7 +77,7 @@ class Roster {
   std::vector<const NodeRecord*> choose(const Rules& rules) const;
 
   /// "2 of 4 nodes have joined (gpu-01, gpu-02); missing node ranks 2-3".
-  std::string attendance(const Rules& rules) const;
+  std::string join_status(const Rules& rules) const;
 
  private:
   std::map<NodeId, NodeRecord> nodes_;

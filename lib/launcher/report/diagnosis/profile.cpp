@@ -50,7 +50,7 @@ std::string frame_text(const channel::Frame& frame) {
   return fmt::format("{}:{} in {}", frame.file.substr(frame.file.rfind('/') + 1), frame.line, frame.function);
 }
 
-const channel::Frame* telling_frame(const channel::Profile& profile, const channel::Profile::Stack& stack) {
+const channel::Frame* relevant_frame(const channel::Profile& profile, const channel::Profile::Stack& stack) {
   for (const size_t frame : std::views::reverse(stack.frames)) {
     if (!is_library_file(profile.frames[frame].file)) return &profile.frames[frame];
   }

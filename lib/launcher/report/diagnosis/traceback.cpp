@@ -139,7 +139,7 @@ std::string chain_messages(std::string_view traceback) {
   return messages;
 }
 
-std::vector<std::string> telling_frames(std::string_view stack, size_t count) {
+std::vector<std::string> relevant_frames(std::string_view stack, size_t count) {
   std::vector<Frame> frames = python_frames(stack);
   std::vector<std::string> shown;
   if (frames.empty()) {

@@ -70,7 +70,7 @@ std::string_view place_of(const Finding& finding) {
 }
 
 std::string line_text(std::string_view stack) {
-  const std::vector<std::string> frames = telling_frames(stack, 1);
+  const std::vector<std::string> frames = relevant_frames(stack, 1);
   return frames.empty() ? "" : " at " + frames[0];
 }
 
@@ -138,7 +138,7 @@ Cause blame_divergence(const Sides& sides, std::string message) {
           .hint = std::string(hint_for(Situation::kCollectiveInHandler))};
 }
 
-std::string gist(std::string_view message) {
+std::string short_message(std::string_view message) {
   message = first_line(message.substr(0, message.find(". This is typically")));
   const size_t path_end = message.find("] ", message.find("gloo/transport"));
   return shortened(path_end == std::string_view::npos ? message : message.substr(path_end + 2),
@@ -147,7 +147,9 @@ std::string gist(std::string_view message) {
 
 void explain_busy(Cause& cause, const Finding& finding) {
   const auto add = [&](std::string fact) { cause.evidence.insert(cause.evidence.begin(), std::move(fact)); };
-  if (const channel::Exception* error = error_in_hand(finding)) add("it is handling " + gist(error->message));
+  if (const channel::Exception* error = error_in_hand(finding)) {
+    add("it is handling " + short_message(error->message));
+  }
   if (finding.rank->process_state == 'D') {
     add("it is stuck in the kernel (state D): suspect a disk, a mount or a driver");
   }
@@ -168,7 +170,7 @@ void explain_busy(Cause& cause, const Finding& finding) {
              .evidence = {"that ended a thread, and the main one waits" + line_of(finding), cause.message},
              .hint = std::string(hint_for(Situation::kThreadDied))};
   } else if (sample.thread_error) {
-    add("earlier, one of its threads raised " + gist(sample.thread_error->message));
+    add("earlier, one of its threads raised " + short_message(sample.thread_error->message));
   }
 }
 

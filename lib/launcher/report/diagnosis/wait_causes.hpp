@@ -67,7 +67,7 @@ const channel::Exception* error_in_hand(const Finding& finding);
 /// Where only some ranks are handling an exception, as in `finally: barrier()`, that is what parted them.
 Cause blame_divergence(const Sides& sides, std::string message);
 /// Without the source path and the advice that Gloo puts around its words.
-std::string gist(std::string_view message);
+std::string short_message(std::string_view message);
 /// What else there is to say of a rank that is busy, and not waiting for another.
 void explain_busy(Cause& cause, const Finding& finding);
 

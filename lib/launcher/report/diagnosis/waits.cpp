@@ -40,7 +40,7 @@ double element_count(std::string_view inputs) {
 }
 
 /// How far the piece of data that Gloo aborted a rank for is from one that this collective sends, as a ratio.
-double misfit(const Finding& aborted, const Collective& collective, size_t members) {
+double size_ratio(const Finding& aborted, const Collective& collective, size_t members) {
   const auto piece =
       static_cast<double>(leading_number(after(aborted.failure->message, "op.nbytes. ")).value_or(0));
   const double bytes = element_count(collective.inputs) * sizeof(float);
@@ -147,9 +147,9 @@ class Waits {
     for (const Finding* rank : aborted | std::views::take(positions.empty() ? 0 : kMostAborted)) {
       const auto distance = [&](const auto& entry) {
         const Collective& collective = *entry.second.collective;
-        if (collective.members.empty()) return misfit(*rank, collective, all_.size());
+        if (collective.members.empty()) return size_ratio(*rank, collective, all_.size());
         return std::ranges::binary_search(collective.members, rank->number())
-                   ? misfit(*rank, collective, collective.members.size())
+                   ? size_ratio(*rank, collective, collective.members.size())
                    : INFINITY;
       };
       const auto nearest = std::ranges::min_element(positions, {}, distance);
@@ -356,7 +356,7 @@ class Waits {
     Sides sayings;
     std::unordered_map<std::string, std::string> first_of_kind;
     for (const Finding* victim : victims_) {
-      const std::string words = gist(victim->failure->message);
+      const std::string words = short_message(victim->failure->message);
       sayings[first_of_kind.try_emplace(without_numbers(words), words).first->second].push_back(victim);
     }
     for (const auto& [words, ranks] : by_size(sayings)) {

@@ -16,7 +16,7 @@ constexpr size_t kRangesShown = 8;
 constexpr size_t kHostsInHeadline = 2;
 constexpr size_t kLongestHeadline = 200;
 
-std::string_view deed(const Cause& cause) {
+std::string_view verb_phrase(const Cause& cause) {
   const bool one = cause.ranks.size() <= 1;
   switch (cause.kind) {
     case Kind::kException:
@@ -73,7 +73,7 @@ std::string subject(const Cause& cause, const std::vector<NodeEvidence>& nodes, 
 
 std::string title_of(const Cause& cause, const std::vector<NodeEvidence>& nodes) {
   if (cause.kind == Kind::kUnknown && cause.ranks.empty()) return "unknown";
-  return printable(fmt::format("{} {}", subject(cause, nodes, /*with_process=*/true), deed(cause)));
+  return printable(fmt::format("{} {}", subject(cause, nodes, /*with_process=*/true), verb_phrase(cause)));
 }
 
 Kind kind_in_title(std::string_view title) {
@@ -82,7 +82,7 @@ Kind kind_in_title(std::string_view title) {
     for (const size_t ranks : {1, 2}) {
       const Cause cause{
           .kind = static_cast<Kind>(kind), .ranks = std::vector<int>(ranks), .permanent = ranks > 1};
-      if (title.ends_with(deed(cause))) return cause.kind;
+      if (title.ends_with(verb_phrase(cause))) return cause.kind;
     }
   }
   return Kind::kUnknown;
@@ -96,7 +96,7 @@ std::string headline(const Cause& cause, const std::vector<NodeEvidence>& nodes)
   }
   const bool stands_alone = cause.kind == Kind::kUnknown || cause.kind == Kind::kEarlyExit ||
                             cause.kind == Kind::kNodeLost || cause.kind == Kind::kHardware;
-  return printable(stands_alone ? message : fmt::format("{} {}: {}", who, deed(cause), message));
+  return printable(stands_alone ? message : fmt::format("{} {}: {}", who, verb_phrase(cause), message));
 }
 
 std::string describe(const GpuFigures& gpu) {

@@ -74,11 +74,11 @@ std::string verdict_html(const Report& report, const Attempt& failure) {
       element("h2", last ? "Root cause" : fmt::format("Latest failure, in attempt {}", failure.attempt + 1));
   html += cause_html(*failure.diagnosis.root_cause, failure);
   for (const Cause& cause : failure.diagnosis.other_causes) html += cause_html(cause, failure);
-  const std::string then = aftermath(report, failure.diagnosis);
+  const std::string then = effects_text(report, failure.diagnosis);
   return html + element("p", then.empty() ? "" : fmt::format("Then {}.", then));
 }
 
-std::string_view part_played(const Diagnosis& diagnosis, int rank) {
+std::string_view role_text(const Diagnosis& diagnosis, int rank) {
   const auto among = [rank](const std::vector<int>& ranks) {
     return std::ranges::binary_search(ranks, rank);
   };
@@ -106,7 +106,7 @@ std::vector<Bar> bars_of(const Attempt& attempt, double seconds) {
   std::vector<Bar> bars;
   const bool grouped = std::cmp_greater(attempt.world_size, kTimelineRows);
   for (int rank = 0; rank < std::min(attempt.world_size, 1 << 20); ++rank) {
-    const std::string_view part = part_played(attempt.diagnosis, rank);
+    const std::string_view part = role_text(attempt.diagnosis, rank);
     if (grouped && attempt.abridged && part == "fine") continue;  // Its lists are cut short.
     auto bar = grouped ? std::ranges::find(bars, part, &Bar::part) : bars.end();
     if (bar == bars.end()) {
@@ -156,7 +156,7 @@ std::string ranks_html(const Attempt& attempt) {
           (output.empty() ? "" : element("p", "Last output on stderr", "faint") + output);
       if (body.empty()) continue;
       html += fmt::format("<details><summary><i class=\"key {}\"></i>{}</summary>{}</details>\n",
-                          part_played(attempt.diagnosis, rank.rank),
+                          role_text(attempt.diagnosis, rank.rank),
                           escaped(fmt::format("{}{}{}: {}", name_ranks({rank.rank}),
                                               node.host.empty() ? "" : " on ", node.host, state_text(rank))),
                           body);

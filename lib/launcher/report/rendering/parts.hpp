@@ -15,7 +15,7 @@ namespace dtrain::report {
 std::string overview(const Report& report, bool colour);
 
 /// "ranks 0-1 lost their connection to it; dtrain stopped rank 3", or nothing.
-std::string aftermath(const Report& report, const Diagnosis& diagnosis);
+std::string effects_text(const Report& report, const Diagnosis& diagnosis);
 
 /// "exited with code 1", or what a live rank is doing.
 std::string state_text(const RankEvidence& rank);

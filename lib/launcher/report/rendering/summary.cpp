@@ -71,7 +71,7 @@ void add_mistakes(Screen& screen, std::string_view message) {
 
 void add_frames(Screen& screen, const Cause& cause, size_t count) {
   if (cause.traceback == cause.message) return;
-  for (const std::string& frame : telling_frames(cause.traceback, count)) screen.row("", "  " + frame);
+  for (const std::string& frame : relevant_frames(cause.traceback, count)) screen.row("", "  " + frame);
 }
 
 /// The facts, and then the last output unless a stack or the message says more.
@@ -112,7 +112,7 @@ void add_failure(Screen& screen, const Report& report, const Attempt& attempt) {
   if (others.size() > kOtherCausesShown) {
     screen.row("Also", fmt::format("{} more", others.size() - kOtherCausesShown));
   }
-  screen.row("Then", aftermath(report, diagnosis));
+  screen.row("Then", effects_text(report, diagnosis));
   screen.row("Hint", cause.hint);
 }
 
@@ -172,7 +172,7 @@ std::string outcome_text(const Report& report) {
   return text;
 }
 
-std::string aftermath(const Report& report, const Diagnosis& diagnosis) {
+std::string effects_text(const Report& report, const Diagnosis& diagnosis) {
   std::vector<std::string> parts;
   if (!diagnosis.victims.empty() && diagnosis.root_cause && !diagnosis.root_cause->ranks.empty()) {
     const Cause& cause = *diagnosis.root_cause;

@@ -244,7 +244,7 @@ void LogParser::complete(Diagnosis& diagnosis) {
   forget_nameless(diagnosis);
   if (const std::optional<Cause> announced = std::exchange(announced_, std::nullopt);
       announced && !announced->ranks.empty()) {
-    overrule(diagnosis.root_cause, *announced);
+    replace_cause(diagnosis.root_cause, *announced);
     for (std::vector<int>* ranks : {&diagnosis.victims, &diagnosis.stopped}) {
       std::erase_if(*ranks, [&](int rank) { return std::ranges::binary_search(announced->ranks, rank); });
     }

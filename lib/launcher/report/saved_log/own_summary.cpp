@@ -45,7 +45,7 @@ Cause cause_in_headline(std::string_view headline) {
   return cause;
 }
 
-void overrule(std::optional<Cause>& cause, Cause stated) {
+void replace_cause(std::optional<Cause>& cause, Cause stated) {
   if (cause && cause->kind == stated.kind && !cause->traceback.empty() &&
       cause->message.starts_with(stated.message.substr(0, 80))) {
     stated.message = cause->message;
@@ -99,7 +99,7 @@ void OwnSummary::apply_to(Diagnosis& diagnosis) const {
   std::optional<Cause> cause = diagnosis.root_cause;
   diagnosis = diagnosis_;
   if (!diagnosis_.root_cause) return;
-  overrule(cause, *diagnosis_.root_cause);
+  replace_cause(cause, *diagnosis_.root_cause);
   diagnosis.root_cause = std::move(cause);
 }
 

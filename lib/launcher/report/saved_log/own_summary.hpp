@@ -11,7 +11,7 @@ namespace dtrain::report {
 Cause cause_in_headline(std::string_view headline);
 
 /// Replaces a cause by the one that dtrain stated, but keeps its full traceback if the two agree.
-void overrule(std::optional<Cause>& cause, Cause stated);
+void replace_cause(std::optional<Cause>& cause, Cause stated);
 
 /// Reads back the rows of the summary that dtrain prints last. It rests on evidence that no log holds.
 class OwnSummary {

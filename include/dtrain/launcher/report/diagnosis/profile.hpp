@@ -25,7 +25,7 @@ bool is_sound(const channel::Profile& profile);
 std::string frame_text(const channel::Frame& frame);
 
 /// The innermost frame of the user's own code, or else the innermost of all. Null for an empty stack.
-const channel::Frame* telling_frame(const channel::Profile& profile, const channel::Profile::Stack& stack);
+const channel::Frame* relevant_frame(const channel::Profile& profile, const channel::Profile::Stack& stack);
 
 /// Shares of time by frame_text(). Each has the time of the frames that it calls, without waits for other
 /// ranks.

@@ -36,6 +36,6 @@ bool is_library_file(std::string_view path);
 
 /// Up to `count` frames, as "train.py:88 in main" and outermost first. The user's own come before a
 /// library's. Of a stack that is not Python's, its first lines.
-std::vector<std::string> telling_frames(std::string_view stack, size_t count);
+std::vector<std::string> relevant_frames(std::string_view stack, size_t count);
 
 }  // namespace dtrain::report
