@@ -21,10 +21,11 @@ prepare_metadata_for_build_wheel = build.prepare_metadata_for_build_wheel
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    tools = (
-        build.get_requires_for_build_wheel(config_settings) if toolchain.is_own() else toolchain.REQUIREMENTS
-    )
-    return [*tools, *torch_choice.choose().build_requirements]
+    return [
+        *build.get_requires_for_build_wheel(config_settings),  # It wants CMake even to write the metadata.
+        *([] if toolchain.is_own() else toolchain.REQUIREMENTS),
+        *torch_choice.choose().build_requirements,
+    ]
 
 
 def build_wheel(

@@ -14,7 +14,8 @@ import build_backend
 folder = build_backend.prepare_metadata_for_build_wheel(sys.argv[1])
 wheel = importlib.metadata.Distribution.at(f"{sys.argv[1]}/{folder}")
 label = wheel.version.partition("+")[2]
-print(json.dumps([label, wheel.requires or [], build_backend.get_requires_for_build_wheel()[1:]]))
+needs = [each for each in build_backend.get_requires_for_build_wheel() if each.startswith(("torch", "cuda"))]
+print(json.dumps([label, wheel.requires or [], needs]))
 """
 
 
