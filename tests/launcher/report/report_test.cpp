@@ -93,7 +93,7 @@ TEST_CASE("a long job's report drops its middle attempts, and keeps their totals
   CHECK(report.attempts.size() == 200);
   CHECK(report.dropped.lost_seconds == 1600);
   for (const char* line :
-       {"attempts 1-50 ", "attempts 851-1000 ", "800 attempts in between, exception: 800"}) {
+       {"attempts 1-50 ", "attempts 851-1000 ", "800 ended by exception\n    attempts 851"}) {
     CHECK_THAT(details(report, /*colour=*/false), ContainsSubstring(line));
   }
   CHECK_THAT(html_page(report), ContainsSubstring("800 attempts in between"));

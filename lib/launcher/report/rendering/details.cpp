@@ -57,13 +57,17 @@ std::string likeness(const Report& report, const Attempt& attempt) {
 
 std::string attempts_text(const Report& report) {
   std::string text;
+  std::string dropped = dropped_text(report);
+  int next = 0;
   for (const Repeat& repeat : fold_attempts(report)) {
     const Attempt& last = repeat.attempts.back();
+    if (next > 0 && repeat.attempts[0].attempt > next) text += std::exchange(dropped, {});
+    next = last.attempt + 1;
     const double seconds = last.end_seconds.value_or(report.seconds) - repeat.attempts[0].start_seconds;
     text += fmt::format("{:<18} {}{}\n", repeat.label,
                         report.from_log ? "" : fmt::format("{:>6}  ", duration_text(seconds)), repeat.ending);
   }
-  return text + dropped_text(report);
+  return text;
 }
 
 std::string cause_text(const Cause& cause, const Attempt& attempt) {
@@ -125,7 +129,7 @@ std::string dropped_text(const Report& report) {
   if (report.dropped.endings.empty()) return "";
   std::string text = fmt::format("{} in between", counted(report.dropped.count(), "attempt"));
   for (const auto& [ending, count] : report.dropped.endings) {
-    text += fmt::format(", {}: {}", printable_line(ending), count);
+    text += fmt::format(", {} ended by {}", count, printable_line(ending));
   }
   return text + '\n';
 }
