@@ -243,6 +243,23 @@ TEST_CASE("warnings say nothing of a SIGKILL, and a list of modules is no stack"
           .empty());
 }
 
+TEST_CASE("neither a warning nor a wrapper's code for a signal is a failure to start") {
+  const std::string warning =
+      "/lib/python3.13/torch/a.py:3: UserWarning: Failed to initialize NumPy: No module named 'numpy'\n  cpu "
+      "= 1\n";
+  const std::string missing = "/usr/bin/python3: No module named helper\n";
+  const auto cause_of = [](const std::string& output, int code) {
+    Job job(1);
+    job[0].stderr_tail = output;
+    job.exits(0, code);
+    return job.cause();
+  };
+  CHECK(cause_of(warning, 1).message == "exit code 1");
+  CHECK_FALSE(cause_of(warning, 1).permanent);
+  CHECK_FALSE(cause_of(missing, 137).permanent);
+  CHECK(cause_of(warning + missing, 1).permanent);
+}
+
 TEST_CASE("a mismatch blames the minority, or both sides of a tie, and names both calls") {
   Job job(3);
   job.evidence.waited_seconds = 60;

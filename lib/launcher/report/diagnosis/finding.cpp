@@ -113,7 +113,8 @@ void apply(Finding& finding, const Match& match) {
       blame_oom_killer(cause, *finding.node, *finding.rank);
       break;
     case Meaning::kCannotStart:
-      if (cause.kind != Kind::kExitCode) break;
+      // A code above 128 is a wrapper's word for a signal, and so the program had started.
+      if (cause.kind != Kind::kExitCode || cause.exit_code > 128) break;
       cause.kind = Kind::kStartFailed;
       cause.permanent = true;
       break;
@@ -204,11 +205,23 @@ void read_signal(Finding& finding, int signal) {
   }
 }
 
+/// Without Python's warnings, each with its line of source. A program goes on after those, whatever they say.
+std::string without_warnings(std::string_view output) {
+  std::string kept;
+  bool in_warning = false;
+  for (const std::string_view line : lines_of(output)) {
+    in_warning = line.contains("Warning: ") || (in_warning && line.starts_with("  "));
+    if (!in_warning) kept.append(line) += '\n';
+  }
+  return kept;
+}
+
 void read_exit_code(Finding& finding) {
   const RankEvidence& rank = *finding.rank;
-  const Match match = recognise(tail_of(rank.stderr_tail, kLastWordsBytes));
+  const std::string output = without_warnings(rank.stderr_tail);
+  const Match match = recognise(tail_of(output, kLastWordsBytes));
   std::string_view last_words = match.line;
-  if (const auto lines = last_lines(rank.stderr_tail, 1); last_words.empty() && !lines.empty()) {
+  if (const auto lines = last_lines(output, 1); last_words.empty() && !lines.empty()) {
     last_words = trim(lines[0]);
   }
   finding.failure =
