@@ -28,7 +28,8 @@ bool is_this_host(std::string_view name) {
 
 /// GPUs that the user or a scheduler has hidden stay hidden, so there a slot is a place in the visible list.
 std::vector<std::string> local_gpus(const os::Environment& environment) {
-  return os::gpu_ids(environment, os::visible_gpus().size());
+  const bool ask_driver = !environment.contains("CUDA_VISIBLE_DEVICES");
+  return os::gpu_ids(environment, ask_driver ? os::visible_gpus().size() : 0);
 }
 
 /// "a:0,2@b" as the slots of each host that it names. None stands for all.
